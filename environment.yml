@@ -2,6 +2,7 @@
 name: mlctl
 channels:
   - conda-forge
+  - nodefaults
 dependencies:
   # Libraries
   - pytorch=2.13.0=cpu_mkl*
@@ -9,30 +10,32 @@ dependencies:
   - libprotobuf=7.35
   - libabseil=20260526
   - prometheus-cpp=1.3
-  - cli11
-  - yaml-cpp
-  - sqlitecpp
-  - nlohmann_json
-  - openssl
-  - gperftools
+  - cli11=2.7
+  - yaml-cpp=0.8
+  - sqlitecpp=3.3
+  - nlohmann_json=3.12
+  - openssl=3.6
   # Build
-  - cxx-compiler
-  - cmake
-  - ninja
-  - ccache
-  - mold
+  - cxx-compiler=2.0
+  - gxx=15.3
+  - cmake=4.4
+  - ninja=1.13
+  - ccache=4.14
+  - mold=2.40
   # Python
   - python=3.12
-  - numpy
-  - safetensors
-  - torchvision
-  - pyyaml
+  - numpy=2.5
+  - safetensors=0.8
+  - torchvision=0.28
+  - pyyaml=6.0
   # Tests and linters
-  - gtest
-  - pytest
-  - pytest-xdist
-  - clang-22
-  - clang-tools=22
-  - ruff
-  - mypy
-  - buf
+  - gtest=1.17
+  - pytest=9.1
+  - pytest-xdist=3.8
+  - clang-22=22.1
+  - clang-tools=22.1
+  - ruff=0.16
+  - mypy=1.20
+  - types-pyyaml=6.0
+  - buf=1.66
+  - shellcheck=0.11

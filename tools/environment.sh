@@ -1,0 +1,98 @@
+# shellcheck shell=bash
+# Installs environment.yml into the user's cache folder and puts it on PATH. Sourced by ./dev, which sets ROOT.
+
+CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/mlctl
+[[ $CACHE == /* ]] || CACHE=$PWD/$CACHE
+# Comments stay out of the hash, since a new environment means a full rebuild.
+ENVIRONMENT=$CACHE/env-$(sed -e 's/ *#.*//' -e '/^$/d' "$ROOT/environment.yml" | sha256sum | cut -c1-12)
+
+say() {
+  echo "dev: $*" >&2
+}
+
+die() {
+  say "$@"
+  exit 1
+}
+
+have() {
+  command -v "$1" >/dev/null
+}
+
+# Holds the file $1 on descriptor 9 until the calling subshell ends. $2 says what is being waited for.
+lock() {
+  exec 9>"$1"
+  if ! flock --nonblock 9; then
+    say "waiting for $2"
+    flock 9
+  fi
+}
+
+# Unpacks the package $1 into the folder $2. With package lists of its own, apt needs no root.
+unpack_debian_package() (
+  mkdir -p "$2/lists/partial" "$2/cache"
+  cd "$2" || exit
+  local apt=(apt-get -qq -o "Dir::State::Lists=$2/lists" -o "Dir::Cache=$2/cache")
+  "${apt[@]}" update
+  "${apt[@]}" download "$1"
+  dpkg --extract ./*.deb .
+)
+
+# Installs PyPI packages into the folder $1, touching nothing of the system's Python.
+pip_install_into() {
+  local target=$1
+  shift
+  local pip=(python3 -m pip)
+  if ! "${pip[@]}" --version &>/dev/null; then
+    if python3 -m venv "$target/venv" &>/dev/null; then
+      pip=("$target/venv/bin/python" -m pip)
+    elif have apt-get; then
+      # Debian and Ubuntu ship Python with neither pip nor ensurepip.
+      unpack_debian_package python3-pip "$target/debian"
+      pip=(env "PYTHONPATH=$target/debian/usr/lib/python3/dist-packages" python3 -m pip)
+    else
+      die "python3 has neither pip nor venv. Install one of them, or micromamba, and try again."
+    fi
+  fi
+  "${pip[@]}" install --quiet --disable-pip-version-check --only-binary :all: --target "$target" "$@"
+}
+
+install_with_rattler() {
+  have python3 || die "found none of micromamba, mamba, conda and python3. Install one and try again."
+  local installer=$CACHE/installer
+  rm -rf "$installer"
+  pip_install_into "$installer" 'py-rattler>=0.15,<1' 'pyyaml>=6,<7'
+  PYTHONPATH=$installer python3 "$ROOT/tools/install_environment.py" \
+    "$ROOT/environment.yml" "$ENVIRONMENT" "$CACHE/rattler"
+  rm -rf "$installer"
+}
+
+install_environment() (
+  mkdir -p "$CACHE"
+  lock "$CACHE/install.lock" "another installation"
+  [[ ! -e $ENVIRONMENT/.complete ]] || exit 0
+  say "installing the compiler and libraries into $ENVIRONMENT (once; a few minutes)"
+  # Packages record their prefix, so they are installed in place, and the marker tells whole from interrupted.
+  rm -rf "$ENVIRONMENT"
+  local arguments=(--prefix "$ENVIRONMENT" --file "$ROOT/environment.yml")
+  # Older versions of `env create` refuse --yes.
+  export CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true
+  if have micromamba; then
+    micromamba create --yes "${arguments[@]}"
+  elif have mamba; then
+    mamba env create "${arguments[@]}"
+  elif have conda; then
+    conda env create "${arguments[@]}"
+  else
+    install_with_rattler
+  fi
+  touch "$ENVIRONMENT/.complete"
+)
+
+enter_environment() {
+  [[ -e $ENVIRONMENT/.complete ]] || install_environment >&2 </dev/null
+  export PATH=$ENVIRONMENT/bin:$PATH
+  # Another PyTorch in ~/.local would shadow the one that the programs link.
+  export PYTHONNOUSERSITE=1
+  unset PYTHONHOME
+}
