@@ -58,10 +58,11 @@ pip_install_into() {
 }
 
 install_with_rattler() {
-  have python3 || die "found none of micromamba, mamba, conda and python3. Install one and try again."
+  python3 -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null ||
+    die "needs micromamba, mamba, conda, or Python 3.10 or newer. Install one of them and try again."
   local installer=$CACHE/installer
   rm -rf "$installer"
-  pip_install_into "$installer" 'py-rattler>=0.15,<1' 'pyyaml>=6,<7'
+  pip_install_into "$installer" 'py-rattler==0.30.*' 'pyyaml>=6,<7'
   PYTHONPATH=$installer python3 "$ROOT/tools/install_environment.py" \
     "$ROOT/environment.yml" "$ENVIRONMENT" "$CACHE/rattler"
   rm -rf "$installer"
