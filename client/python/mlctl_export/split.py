@@ -1,0 +1,179 @@
+"""Compares a batch with the same rows in two parts, to learn whether it may be cut into micro-batches."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from mlctl_export import generators, operators
+from mlctl_export.eager import Eager
+from mlctl_export.errors import first_line
+from mlctl_export.evaluate import call_operator, make_leaves, run_graph
+from mlctl_export.graph import Graph, Node
+from mlctl_export.model import Outcome, State
+from mlctl_export.verify import close, distance, is_low_precision, norm
+
+_SINGLE_TOLERANCE = 2e-5
+_DOUBLE_TOLERANCE = 1e-6
+_LOOSE_TOLERANCE = 2e-2
+
+
+class _Neutral:
+    """Calls operators so that chance and BatchNorm, which may differ between micro-batches, treat a row alike in each.
+
+    The first pass is the whole batch. Its statistics and draws are kept, and each part gets its share of them.
+    """
+
+    def __init__(self, rows: int, double: bool) -> None:
+        self.part = range(rows)
+        self._rows = rows
+        self._double = double
+        self._kept: dict[Node, Any] = {}
+
+    def __call__(self, node: Node, args: dict[str, Any]) -> Any:
+        if self._double and isinstance(args.get("dtype"), torch.dtype) and args["dtype"].is_floating_point:
+            args["dtype"] = torch.float64
+        if node.op_name in ("batch_norm", "native_batch_norm") and args["training"]:
+            if node not in self._kept:
+                values = args["input"].detach()
+                values = values if values.dtype == torch.float64 else values.float()
+                self._kept[node] = torch.var_mean(values, [0, *range(2, values.dim())], correction=0)
+            args["running_var"], args["running_mean"] = self._kept[node]
+            args["training"] = False
+        elif operators.is_random(node):
+            for name, off in (("train", False), ("training", False), ("dropout_p", 0.0)):
+                if operators.argument(node, name) is not None:
+                    return call_operator(node, {**args, name: off})
+            return self._draw(node, call_operator(node, args))
+        return call_operator(node, args)
+
+    def _draw(self, node: Node, drawn: Any) -> Any:
+        if not isinstance(drawn, torch.Tensor):
+            return drawn
+        if node.op_name == "randperm":
+            return drawn.sort().values
+        kept = self._kept.setdefault(node, drawn.detach().clone())
+        for dim, (whole, part) in enumerate(zip(kept.shape, drawn.shape, strict=True)):
+            if whole != part and whole * len(self.part) == part * self._rows:
+                kept = kept.narrow(dim, whole * self.part.start // self._rows, part)
+        if kept.shape == drawn.shape:
+            drawn.detach().copy_(kept)
+        return drawn
+
+
+@dataclass
+class _Trial:
+    whole: Outcome
+    parts: list[Outcome]
+    rows: list[int]
+
+    @property
+    def counts(self) -> list[float]:
+        return [part.outputs.get("loss_count", rows) for part, rows in zip(self.parts, self.rows, strict=True)]
+
+    def mean(self, values: Sequence[Any], weights: Sequence[float]) -> Any:
+        """A part with a count of zero contributes nothing, although its loss is NaN."""
+        total = sum(weights)
+        return sum(value * (weight / total) for value, weight in zip(values, weights, strict=True) if weight)
+
+    def output(self, name: str, weights: Sequence[float]) -> float:
+        return float(self.mean([part.outputs[name] for part in self.parts], weights))
+
+    def gradient_error(self) -> float:
+        errors = [
+            distance(gradient, self.mean([part.gradients[tensor] for part in self.parts], self.counts))
+            for tensor, gradient in self.whole.gradients.items()
+        ]
+        error, size = math.hypot(*errors), math.hypot(*map(norm, self.whole.gradients.values()))
+        return error / size if size else error
+
+    def agrees(self, tolerance: float) -> bool:
+        loss = self.output("loss", self.counts)
+        return close(loss, self.whole.outputs["loss"], tolerance) and self.gradient_error() <= tolerance
+
+
+class Splitter:
+    def __init__(self, graph: Graph, eager: Eager, state: State, rows: Sequence[int]) -> None:
+        """`rows` are the dataset's rows to use before any others."""
+        self._graph = graph
+        self._eager = eager
+        self._state = state
+        # The parts are unequal, so that a sum cannot pass for a mean.
+        first = max(3, graph.min_rows)
+        total = min(2 * first + 4, graph.max_rows or math.inf)
+        self._sizes = [first, int(total) - first]
+        self._batch = eager.data.sample(int(total), draw=2, first=rows)
+
+    def compare(self) -> str:
+        """Sets `Graph.by_rows`, and returns `Package.no_split_reason`."""
+        if not (self._eager.train or (self._graph.metrics and "loss_count" in self._graph.outputs)):
+            return ""
+        if self._sizes[1] < self._graph.min_rows:
+            return f"the model takes only {self._graph.min_rows} to {self._graph.max_rows} rows"
+        try:
+            trial = self._trial(double=False)
+        except Exception as error:
+            return f"the model fails on a part of a batch: {first_line(error)}"
+        if not math.isfinite(trial.whole.outputs["loss"]) or not sum(trial.counts) > 0:
+            return "the loss was not finite, or its count was zero, on the rows that export tried"
+        self._weigh_metrics(trial)
+        if not self._eager.train or trial.agrees(_SINGLE_TOLERANCE):
+            return ""
+        # Kernels round differently at different batch sizes, and ReLU magnifies that. Float64 tells it from the rest.
+        try:
+            with _default_dtype(torch.float64):
+                trial, tolerance = self._trial(double=True), _DOUBLE_TOLERANCE
+        except Exception:
+            tolerance = _LOOSE_TOLERANCE if is_low_precision(self._graph) else _LOOSE_TOLERANCE / 10
+        return "" if trial.agrees(tolerance) else self._reason(trial)
+
+    def _trial(self, double: bool) -> _Trial:
+        first, total = self._sizes[0], sum(self._sizes)
+        neutral = _Neutral(total, double)
+        outcomes = []
+        for part in (range(total), range(first), range(first, total)):
+            neutral.part = part
+            batch = [column[part.start : part.stop] for column in self._batch]
+            leaves = make_leaves(self._graph, batch, self._eager.counters, self._state)
+            if double:
+                leaves = {node: _as_double(value) for node, value in leaves.items()}
+            generators.seed_all(0)
+            outcomes.append(run_graph(self._graph, leaves, call=neutral))
+        return _Trial(outcomes[0], outcomes[1:], self._sizes)
+
+    def _weigh_metrics(self, trial: _Trial) -> None:
+        for name in self._graph.metrics:
+            whole = trial.whole.outputs[name]
+            by_count, by_rows = trial.output(name, trial.counts), trial.output(name, trial.rows)
+            if abs(by_rows - whole) < abs(by_count - whole) and not close(by_count, whole, 1e-6):
+                self._graph.by_rows.add(name)
+
+    def _reason(self, trial: _Trial) -> str:
+        whole, split = trial.whole.outputs["loss"], trial.output("loss", trial.counts)
+        if close(sum(part.outputs["loss"] for part in trial.parts), whole, 1e-4):
+            cause = "the loss is a sum over the rows, not a mean"
+        else:
+            cause = "the loss couples rows, or is not a mean over `loss_count` (by default the rows)"
+        return (
+            f"{cause}: {sum(self._sizes)} rows give the loss {whole:.6g}, but split into {self._sizes[0]} and "
+            f"{self._sizes[1]} they give {split:.6g} and a gradient that is off by {trial.gradient_error():.2g} of its size"
+        )
+
+
+def _as_double(value: torch.Tensor) -> torch.Tensor:
+    return value.detach().double().requires_grad_(value.requires_grad) if value.is_floating_point() else value
+
+
+@contextlib.contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)

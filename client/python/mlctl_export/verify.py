@@ -1,0 +1,181 @@
+"""Checks a graph against eager PyTorch, on weights and rows that tracing did not see."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from mlctl_export import generators
+from mlctl_export.eager import BATCH_SIZE_ADVICE, Eager
+from mlctl_export.errors import ExportError, first_line
+from mlctl_export.evaluate import make_leaves, run_graph
+from mlctl_export.graph import Graph, Role
+from mlctl_export.model import Model, Outcome, State
+
+_SEED = 1
+# A backward that clips agrees with the true one until gradients are large.
+_LARGE_SCALE = 2.0**20
+# Sizes at which tracing's assumptions are evaluated, and the largest at which the model is run to see if they matter.
+_SIZES_CONSIDERED = (*range(2, 66), *(2**power + more for power in range(7, 24) for more in (0, 1)))
+_MOST_ROWS_RUN = 257
+
+
+def other_weights(model: Model, eager_pass: Outcome, additive: bool) -> State:
+    """The initial weights with noise, so that a layer that starts at zero hides nothing, and the buffers a step on."""
+    generator = torch.Generator().manual_seed(_SEED)
+    state = {t: value for t, value in eager_pass.buffers.items() if value.shape == t.value.shape}
+    for tensor in model.tensors:
+        if tensor.role == Role.TRAINED:
+            value = tensor.value
+            noise = torch.empty_like(value).uniform_(-0.1, 0.1, generator=generator)
+            size = (norm(value) / math.sqrt(max(1, value.numel())) or 0.3) if additive else value
+            state[tensor] = noise.mul_(size).add_(value)
+    return state
+
+
+def norm(tensor: torch.Tensor) -> float:
+    """Of the finite elements."""
+    result = float(torch.linalg.vector_norm(tensor if tensor.is_floating_point() else tensor.abs().double()))
+    return (
+        result if math.isfinite(result) else float(torch.linalg.vector_norm(tensor[tensor.isfinite()].abs().double()))
+    )
+
+
+def distance(a: torch.Tensor, b: torch.Tensor) -> float:
+    """Infinite unless the two are NaN or infinite in the same places."""
+    if a.shape != b.shape:
+        return math.inf
+    if not (a.is_floating_point() or a.is_complex()):
+        a, b = a.double(), b.double()
+    result = float(torch.linalg.vector_norm(a - b))
+    if math.isfinite(result):
+        return result
+    return norm(a - b) if torch.equal(a.isfinite(), b.isfinite()) else math.inf
+
+
+def close(a: float, b: float, tolerance: float) -> bool:
+    return (math.isnan(a) and math.isnan(b)) or math.isclose(a, b, rel_tol=tolerance, abs_tol=tolerance * 1e-2)
+
+
+def is_low_precision(graph: Graph) -> bool:
+    return any(getattr(node.example, "dtype", None) in (torch.float16, torch.bfloat16) for node in graph.nodes)
+
+
+class Verifier:
+    def __init__(self, graph: Graph, eager: Eager, state: State, rows: Sequence[int]) -> None:
+        """`rows` are the dataset's rows to use before any others."""
+        self._graph = graph
+        self._eager = eager
+        self._state = state
+        self._rows = rows
+
+    def check(self) -> None:
+        batch = self._batch(self._eager.rows)
+        expected = self._eager.run(batch, self._state, _SEED)
+        difference = self._difference(batch, expected)
+        if not difference and expected.custom_backward:
+            scaled = self._eager.run(batch, self._state, _SEED, _LARGE_SCALE)
+            difference = self._difference(batch, scaled, _LARGE_SCALE)
+        if not difference:
+            return
+        if expected.custom_backward and "gradient" in difference:
+            cause = (
+                f"A graph holds only the forward pass, so it loses {' and '.join(expected.custom_backward[:3])}. "
+                "Write the gradient with ordinary operators, as in `x + (x.round() - x).detach()`."
+            )
+        else:
+            cause = (
+                "Tracing freezes whatever is not a PyTorch operator on the inputs, parameters and buffers: look for "
+                "a value that Python keeps between calls, or a tensor derived from a parameter outside forward."
+            )
+        mode = "" if self._eager.train else " under eval()"
+        raise ExportError(f"the exported graph differs from the model{mode}: {difference}. {cause}")
+
+    def set_row_limits(self, guards: Sequence[Callable[[int], bool]]) -> None:
+        """Tracing assumes at least two rows and its guards. Most guards are harmless, so each is put to the test."""
+        traced = self._eager.rows
+        doubted = {1, 2, traced + 1}
+        for guard in guards:
+            doubted.update(_violations(guard, traced))
+        smaller = sorted((rows for rows in doubted if rows < traced), reverse=True)
+        larger = sorted(rows for rows in doubted if rows > traced)
+        self._graph.min_rows = next((rows + 1 for rows in smaller if not self._agrees_on(rows)), 1)
+        self._graph.max_rows = next((n - 1 for n in larger if n > _MOST_ROWS_RUN or not self._agrees_on(n)), 0)
+        if self._graph.min_rows == self._graph.max_rows:
+            raise ExportError(
+                f"the model hard-codes its batch size: traced on {traced} rows, it fails or computes something else "
+                f"on {traced - 1} and on {traced + 1}. {BATCH_SIZE_ADVICE}"
+            )
+
+    def _batch(self, rows: int) -> list[torch.Tensor]:
+        return self._eager.data.sample(rows, draw=1, first=self._rows)
+
+    def _agrees_on(self, rows: int) -> bool:
+        batch = self._batch(rows)
+        try:
+            return not self._difference(batch, self._eager.run(batch, self._state, _SEED))
+        except ExportError:
+            return False
+
+    def _difference(self, batch: Sequence[torch.Tensor], expected: Outcome, scale: float = 1.0) -> str:
+        """The first way in which the graph's result is not `expected`, or an empty string."""
+        leaves = make_leaves(self._graph, batch, self._eager.counters, self._state)
+        generators.seed_all(_SEED)
+        try:
+            actual = run_graph(self._graph, leaves, scale)
+        except Exception as error:
+            return f'it fails with "{first_line(error)}"'
+        tolerance = 2e-2 if is_low_precision(self._graph) else 1e-4
+        for name, value in actual.outputs.items():
+            if not close(value, expected.outputs.get(name, value), tolerance):
+                return f"its {name} is {value:.6g} where PyTorch's is {expected.outputs[name]:.6g}"
+        if not self._eager.train:
+            return ""
+        return self._gradient_difference(actual, expected, tolerance) or self._buffer_difference(
+            actual, expected, tolerance
+        )
+
+    def _gradient_difference(self, actual: Outcome, expected: Outcome, tolerance: float) -> str:
+        # Both sides mostly run the same kernels. Where they do not, one ReLU or max-pool that rounds the other way
+        # moves a gradient by parts in a thousand; that room is given unless a custom backward could hide in it.
+        if not expected.custom_backward:
+            tolerance = max(tolerance, 1e-2)
+        sizes = {tensor: norm(gradient) for tensor, gradient in expected.gradients.items()}
+        # A gradient that is zero in theory, such as that of a bias before BatchNorm, is rounding error throughout.
+        floor = 1e-2 * tolerance * math.hypot(*sizes.values())
+        for tensor in self._eager.model.tensors:
+            if (tensor in actual.gradients) != (tensor in expected.gradients):
+                return f"`{tensor.name}` gets a gradient {'only there' if tensor in actual.gradients else 'only in PyTorch'}"
+            if tensor in expected.gradients:
+                error = distance(actual.gradients[tensor], expected.gradients[tensor])
+                if error > tolerance * sizes[tensor] + floor:
+                    return (
+                        f"the gradient of `{tensor.name}` is off by {error / (sizes[tensor] or error):.2g} of its size"
+                    )
+        return ""
+
+    def _buffer_difference(self, actual: Outcome, expected: Outcome, tolerance: float) -> str:
+        for tensor in {**expected.buffers, **actual.buffers}:
+            before = self._state.get(tensor, tensor.value)
+            value, wanted = actual.buffers.get(tensor, before), expected.buffers.get(tensor, before)
+            if tensor.role == Role.ACCUMULATED:
+                value = value + (before if tensor.decay == 1 else tensor.decay * before)
+            if distance(value, wanted) > tolerance * (norm(wanted) + 1e-2):
+                return f"it leaves another value in the buffer `{tensor.name}`"
+        return ""
+
+
+def _violations(guard: Callable[[int], bool], traced: int) -> list[int]:
+    """The two sizes nearest to `traced`, on each side of it, at which the guard is false."""
+    found = [rows for rows in range(traced - 1, 1, -1) if not guard(rows)][:2]
+    low = traced
+    for high in (rows for rows in _SIZES_CONSIDERED if rows > traced):
+        if not guard(high):
+            while high - low > 1:
+                middle = (low + high) // 2
+                low, high = (middle, high) if guard(middle) else (low, middle)
+            return found + [rows for rows in (high, high + 1) if not guard(rows)]
+        low = high
+    return found
