@@ -14,6 +14,8 @@ from unittest import mock
 
 import torch
 import torch.utils.checkpoint
+from torch._subclasses import fake_tensor
+from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from mlctl_export.eager import BATCH_SIZE_ADVICE, Eager
@@ -23,6 +25,7 @@ from mlctl_export.tensor_file import describe
 
 # What export puts before the names of the model's tensors.
 PREFIX = "module."
+_MOST_LITERALS = 64
 
 
 @dataclass
@@ -38,18 +41,13 @@ class Capture:
 class _Flat(torch.nn.Module):
     """The model as a function from a flat list of tensors to a flat list of scalars and buffers."""
 
-    def __init__(self, eager: Eager) -> None:
+    def __init__(self, module: torch.nn.Module, function: Callable[[list[torch.Tensor]], list[Any]]) -> None:
         super().__init__()
-        self.module = eager.model.module
-        # In a closure, because export walks the attributes and would take what it finds there for constants.
-        self.call = lambda arguments: _call(eager, arguments)
-        names: list[Any] = []
-        self.names = lambda: names
+        self.module = module
+        self.function = function
 
     def forward(self, arguments: list[torch.Tensor]) -> list[Any]:
-        outputs, reassigned = self.call(arguments)
-        self.names()[:] = list(outputs), list(reassigned)
-        return [*outputs.values(), *reassigned.values()]
+        return self.function(arguments)
 
 
 def _call(eager: Eager, arguments: list[torch.Tensor]) -> tuple[dict[str, Any], dict[ModelTensor, torch.Tensor]]:
@@ -59,7 +57,7 @@ def _call(eager: Eager, arguments: list[torch.Tensor]) -> tuple[dict[str, Any], 
     saved: list[tuple[Any, dict[str, Any]]] = [(space, dict(space)) for space in namespaces]
     buffers = [module._buffers[name] for module, name, _ in model.buffer_places]
     try:
-        with _DataAsDetach():
+        with _Interceptor():
             outputs = model.call(eager.binding, arguments)
         reassigned = {}
         for (module, name, tensor), before in zip(model.buffer_places, buffers, strict=True):
@@ -84,8 +82,8 @@ def _check_replacement(tensor: ModelTensor, new: torch.Tensor) -> None:
         )
 
 
-class _DataAsDetach(torch.overrides.TorchFunctionMode):
-    """Export loses track of `tensor.data`, the usual way to update a buffer in older code."""
+class _Interceptor(torch.overrides.TorchFunctionMode):
+    """Export loses track of `tensor.data`, which is how older code updates a buffer, and of a backward pass."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__self__", None) is torch.Tensor.data:
@@ -93,6 +91,11 @@ class _DataAsDetach(torch.overrides.TorchFunctionMode):
                 return args[0].detach()
             args[0].detach().copy_(args[1].detach())
             return None
+        if func is torch.autograd.grad:
+            raise ExportError(
+                f"forward calls torch.autograd.grad (at {running_user_line() or 'a line of a library'}), which cannot "
+                "be exported. Write the derivative out with ordinary operators."
+            )
         return func(*args, **(kwargs or {}))
 
 
@@ -127,6 +130,8 @@ def _assisted(eager: Eager, conversions: list[str]) -> Iterator[None]:
             if module is not None and "len" not in vars(module):
                 stack.enter_context(mock.patch.object(module, "len", _symbolic_len, create=True))
         stack.enter_context(mock.patch.object(torch.utils.checkpoint.CheckpointFunction, "apply", _run_directly))
+        # Validation branches on the arguments' values. Eager PyTorch has done it on these rows.
+        stack.enter_context(mock.patch.object(torch.distributions.Distribution, "_validate_args", False))
         for name in ("__int__", "__index__"):
             stack.enter_context(mock.patch.object(torch.SymInt, name, recording(getattr(torch.SymInt, name))))
         yield
@@ -147,8 +152,16 @@ def _quiet() -> Iterator[None]:
 
 
 def capture(eager: Eager) -> Capture:
+    outputs: list[str] = []
+    reassigned: list[ModelTensor] = []
+
+    def function(arguments: list[torch.Tensor]) -> list[Any]:
+        scalars, buffers = _call(eager, arguments)
+        outputs[:], reassigned[:] = scalars, buffers
+        return [*scalars.values(), *buffers.values()]
+
+    flat = _Flat(eager.model.module, function)
     eager.model.load({})
-    flat = _Flat(eager)
     eager.model.set_mode(eager.train)
     columns = len(eager.data.columns)
     arguments = eager.arguments(eager.example())
@@ -156,7 +169,7 @@ def capture(eager: Eager) -> Capture:
     conversions: list[str] = []
     try:
         with _quiet(), _assisted(eager, conversions), torch.set_grad_enabled(eager.train):
-            program = torch.export.export(flat, (arguments,), dynamic_shapes=(shapes,), strict=False)
+            program = _export(flat, arguments, shapes)
     except ExportError:
         raise
     except Exception as error:
@@ -171,8 +184,20 @@ def capture(eager: Eager) -> Capture:
             f"the model hard-codes its batch size: {where}forward uses the number of rows as a plain Python number, "
             f"as a loop over rows, int() or a fixed shape does. {BATCH_SIZE_ADVICE}"
         )
-    outputs, reassigned = flat.names()
     return Capture(program, outputs, reassigned, _guards(sizes))
+
+
+def _export(flat: _Flat, arguments: list[torch.Tensor], shapes: list[Any]) -> torch.export.ExportedProgram:
+    try:
+        return torch.export.export(flat, (arguments,), dynamic_shapes=(shapes,), strict=False)
+    except GuardOnDataDependentSymNode:
+        # The branch may be on a small tensor of literals, as in torchvision's Normalize. Tracing can follow those
+        # values, but by default does so only for a single element.
+        with (
+            mock.patch.object(fake_tensor, "CONSTANT_NUMEL_LIMIT", _MOST_LITERALS, create=True),
+            mock.patch.object(proxy_tensor, "CONSTANT_NUMEL_LIMIT", _MOST_LITERALS, create=True),
+        ):
+            return torch.export.export(flat, (arguments,), dynamic_shapes=(shapes,), strict=False)
 
 
 def _guards(sizes: list[Any]) -> list[Callable[[int], bool]]:
@@ -182,7 +207,7 @@ def _guards(sizes: list[Any]) -> list[Callable[[int], bool]]:
     symbols |= {symbol for symbol, other in environment.replacements.items() if other in symbols}
 
     def holds(expression: Any) -> Callable[[int], bool]:
-        return lambda rows: bool(expression.subs(dict.fromkeys(symbols, rows)))
+        return lambda rows: bool(expression.xreplace(dict.fromkeys(symbols, rows)))
 
     expressions = dict.fromkeys(guard.expr for guard in environment.guards)
     return [holds(expression) for expression in expressions if expression.free_symbols <= symbols]
@@ -194,8 +219,11 @@ def _explain(error: Exception, train: bool) -> str:
     if isinstance(error, GuardOnDataDependentSymNode):
         text = (
             f"forward{mode} branches on a tensor's value, or turns one into a Python number with int() or float(). A "
-            "graph takes the same path for every batch: use `torch.where` or a mask, and return metrics as tensors."
+            "graph takes the same path for every batch: use `torch.where` or a mask, return metrics as tensors, "
+            "and take out assertions on values."
         )
+    elif isinstance(error, fake_tensor.DynamicOutputShapeException):
+        text = f"forward{mode} calls {error.func}, which cannot be exported: the shape of its result depends on values."
     else:
         text = f"torch.export cannot trace the model{mode}: {first_line(error)}"
     return f"{text}\n{frames}" if frames else text

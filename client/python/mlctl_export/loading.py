@@ -49,7 +49,7 @@ class UserCode:
     def __init__(self, seed: int) -> None:
         self._seed = seed
         self._earlier = set(sys.modules)
-        importlib.machinery.SourceFileLoader.get_code = _fresh_code  # type: ignore[method-assign]
+        importlib.machinery.SourceFileLoader.get_code = _fresh_code  # type: ignore[method-assign, assignment]
         # For Pythons that the user's code starts.
         os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
 

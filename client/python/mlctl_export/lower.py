@@ -30,7 +30,7 @@ _BUILTIN_NAMES: dict[Any, str] = {
     torch.sym_min: "min",
     torch.sym_not: "not",
     torch.sym_ite: "ite",
-    torch.sym_sqrt: "sqrt",  # type: ignore[attr-defined]
+    torch.sym_sqrt: "sqrt",
     math.pow: "pow",
     abs: "abs",
 }
@@ -109,7 +109,7 @@ class _Lowering:
                 continue
             if spec.kind not in (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR):
                 raise ExportError(f"forward uses a native object or a side effect ({spec.arg.name}) that workers lack")
-            tensor = eager.model.tensor_for(str(spec.target).removeprefix(PREFIX), stored.get(spec.target))
+            tensor = eager.model.tensor_for(str(spec.target).removeprefix(PREFIX), stored[spec.target])
             if tensor not in tensors:
                 tensors[tensor] = self.add(Node("tensor", tensor))
             leaves.append(tensors[tensor])

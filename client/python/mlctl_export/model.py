@@ -187,7 +187,7 @@ class Model:
                     )
 
     def _submodule(self, name: str) -> nn.Module:
-        modules = dict(self.module.named_modules(remove_duplicate=False))
+        modules: dict[str, nn.Module] = dict(self.module.named_modules(remove_duplicate=False))
         if name not in modules:
             nearest = difflib.get_close_matches(name, modules, n=1)
             children = ", ".join(child for child, _ in self.module.named_children()) or "none"

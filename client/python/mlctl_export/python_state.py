@@ -57,7 +57,7 @@ class PythonState:
     def _children(self, value: Any) -> Iterable[tuple[str, Any]]:
         if isinstance(value, dict):
             items = itertools.islice(dict.items(value), _MOST_ITEMS)
-            return [(f"[{key!r}]" if isinstance(key, _PLAIN + (str,)) else "[…]", item) for key, item in items]
+            return [(f"[{key!r}]" if isinstance(key, (*_PLAIN, str)) else "[…]", item) for key, item in items]
         if isinstance(value, _CONTAINERS):
             return [(f"[{index}]", item) for index, item in enumerate(itertools.islice(value, _MOST_ITEMS))]
         if isinstance(value, (MethodType, BuiltinMethodType)):

@@ -63,15 +63,19 @@ def _written_leaves(graph: Graph, memory: Memory, eager: Eager) -> list[Node]:
 
 def _decay(graph: Graph, leaf: Node) -> float | None:
     """The factor on a buffer's old value, if the graph only scales it and adds to it and never reads it."""
-    used = {*graph.outputs.values(), *(operand for node in graph.nodes for operand in node.operands())}
+    # `add_` returns the buffer itself.
+    buffer = {leaf}
     decay = 1.0
     for node in graph.nodes:
-        uses = node.operands().count(leaf)
-        if uses == 0:
+        uses = [operand for operand in node.operands() if operand in buffer]
+        if not uses:
             continue
-        is_statistic = operators.updates_statistics(node) and leaf in operators.written_by(node)
-        if uses == 1 and is_statistic and isinstance(node.args["momentum"], (int, float)):
-            decay *= 1 - node.args["momentum"]
-        elif not (uses == 1 and node.op_name == "add_" and node.args["self"] is leaf and node not in used):
+        if len(uses) > 1 or uses[0] not in operators.written_by(node):
             return None
-    return None if leaf in graph.outputs.values() else decay
+        if node.op_name == "add_":
+            buffer.add(node)
+        elif operators.updates_statistics(node) and isinstance(node.args["momentum"], (int, float)):
+            decay *= 1 - node.args["momentum"]
+        else:
+            return None
+    return decay if buffer.isdisjoint(graph.outputs.values()) else None

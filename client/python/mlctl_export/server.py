@@ -26,6 +26,8 @@ from mlctl_export.dependencies import Recorder
 from mlctl_export.errors import first_line
 
 _PR_SET_PDEATHSIG = 1
+# The first with torch.compiler.set_stance. torch.__version__ compares as a version, not as text.
+_OLDEST_TORCH = "2.6"
 
 
 def serve(descriptor: int) -> None:
@@ -40,7 +42,9 @@ def serve(descriptor: int) -> None:
         for line in connection.makefile("rb"):
             if problem is None:
                 problem = _import_libraries()
-            response = {"error": problem} if problem else _answer_in_child(json.loads(line), connection, written)
+            response: dict[str, Any] = {"error": problem}
+            if not problem:
+                response = _answer_in_child(json.loads(line), connection, written)
             written.update(entry.get("file", "") for entry in response.get("dependencies", []) if entry.get("written"))
             # Protobuf takes only valid UTF-8, which a message that quotes a file name need not be.
             connection.sendall(json.dumps(response, ensure_ascii=False).encode(errors="replace") + b"\n")
@@ -59,6 +63,8 @@ def _import_libraries() -> str:
                 "to the Python that runs your model."
             )
     try:
+        if sys.modules["torch"].__version__ < _OLDEST_TORCH:
+            raise ImportError(f"it needs {_OLDEST_TORCH} or later")
         # torch.export and torchvision each import torch._dynamo on first use, which would be once a request.
         for name in ("torch._dynamo", "torch.export._trace", "mlctl_export.requests"):
             importlib.import_module(name)

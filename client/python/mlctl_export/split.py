@@ -98,11 +98,12 @@ class _Trial:
 
 
 class Splitter:
-    def __init__(self, graph: Graph, eager: Eager, state: State, rows: Sequence[int]) -> None:
+    def __init__(self, graph: Graph, eager: Eager, state: State, rows: Sequence[int], step: int) -> None:
         """`rows` are the dataset's rows to use before any others."""
         self._graph = graph
         self._eager = eager
         self._state = state
+        self._counters = {**eager.counters, "step": step}
         # The parts are unequal, so that a sum cannot pass for a mean.
         first = max(3, graph.min_rows)
         total = min(2 * first + 4, graph.max_rows or math.inf)
@@ -139,7 +140,7 @@ class Splitter:
         for part in (range(total), range(first), range(first, total)):
             neutral.part = part
             batch = [column[part.start : part.stop] for column in self._batch]
-            leaves = make_leaves(self._graph, batch, self._eager.counters, self._state)
+            leaves = make_leaves(self._graph, batch, self._counters, self._state)
             if double:
                 leaves = {node: _as_double(value) for node, value in leaves.items()}
             generators.seed_all(0)
@@ -161,7 +162,8 @@ class Splitter:
             cause = "the loss couples rows, or is not a mean over `loss_count` (by default the rows)"
         return (
             f"{cause}: {sum(self._sizes)} rows give the loss {whole:.6g}, but split into {self._sizes[0]} and "
-            f"{self._sizes[1]} they give {split:.6g} and a gradient that is off by {trial.gradient_error():.2g} of its size"
+            f"{self._sizes[1]} they give {split:.6g} and a gradient that is off by "
+            f"{trial.gradient_error():.2g} of its size"
         )
 
 

@@ -59,6 +59,8 @@ def _build(spec: dict[str, Any], seed: int) -> Model:
         raise ExportError(f"{short_name(spec['python'])} returned {what}. It should return a torch.nn.Module.")
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
         raise ExportError("the model holds a TorchScript module, which cannot be exported. Return it unscripted.")
+    if any(tensor.is_meta for tensor in (*module.parameters(), *module.buffers())):
+        raise ExportError("the model has tensors on the meta device, which hold no values. Build it on the CPU.")
     # Tracing never takes the inference path of nn.Transformer, which treats padding differently, and sees through
     # torch.compile. Eager PyTorch has to do the same to be compared with it.
     torch.backends.mha.set_fastpath_enabled(False)
@@ -90,7 +92,9 @@ def _export(eager: Eager, state: State) -> tuple[Graph, str]:
     verifier = Verifier(graph, eager, state, rows)
     verifier.check()
     verifier.set_row_limits(captured.guards)
-    return graph, Splitter(graph, eager, state, rows).compare()
+    # A term of the loss may be on only late in the job, or only at its start.
+    steps = dict.fromkeys([eager.counters["step"], 0])
+    return graph, next(filter(None, (Splitter(graph, eager, state, rows, step).compare() for step in steps)), "")
 
 
 def _write(output: str, model: Model, graphs: dict[str, Graph], package: dict[str, Any]) -> None:

@@ -147,7 +147,8 @@ class Verifier:
         floor = 1e-2 * tolerance * math.hypot(*sizes.values())
         for tensor in self._eager.model.tensors:
             if (tensor in actual.gradients) != (tensor in expected.gradients):
-                return f"`{tensor.name}` gets a gradient {'only there' if tensor in actual.gradients else 'only in PyTorch'}"
+                side = "the graph" if tensor in actual.gradients else "PyTorch"
+                return f"`{tensor.name}` gets a gradient only in {side}"
             if tensor in expected.gradients:
                 error = distance(actual.gradients[tensor], expected.gradients[tensor])
                 if error > tolerance * sizes[tensor] + floor:
