@@ -212,3 +212,28 @@ class Exporter:
             return self.process.wait(timeout=30)
         finally:
             self.process.kill()
+
+
+def net(forward, init="", parameters="x, y"):
+    """The source of a model with `self.fc`, a Linear(4, 3). Statements are separated by semicolons or newlines."""
+
+    def body(statements):
+        return textwrap.indent(textwrap.dedent(statements).strip("\n").replace("; ", "\n"), " " * 8)
+
+    return (
+        "class Net(nn.Module):\n    def __init__(self):\n        super().__init__()\n"
+        f"        self.fc = nn.Linear(4, 3)\n{body(init)}\n"
+        f"    def forward(self, {parameters}):\n{body(forward)}\n\ndef build():\n    return Net()\n"
+    )
+
+
+def points(rows=40):
+    """Data for `net`."""
+    return torch.randn(rows, 4), torch.randint(3, (rows,))
+
+
+def padded_tokens(rows=40, padding=-100):
+    """Inputs below 11, and labels below 3 in rows of unequal length."""
+    labels = torch.randint(3, (rows, 5))
+    labels[torch.arange(5) >= torch.randint(1, 6, (rows, 1))] = padding
+    return torch.randint(11, (rows, 5)), labels
