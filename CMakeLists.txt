@@ -1,0 +1,49 @@
+cmake_minimum_required(VERSION 3.25)
+project(mlctl VERSION 0.1.0 LANGUAGES CXX)
+
+option(MLCTL_WERROR "Treat warnings as errors" OFF)
+option(MLCTL_TESTS "Build the unit tests" ON)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2")
+
+# The build folder is laid out as an installation is, so the programs find each other the same way.
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/mlctl)
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+
+find_package(absl CONFIG REQUIRED)
+find_package(Protobuf CONFIG REQUIRED)
+find_package(gRPC CONFIG REQUIRED)
+find_package(re2 CONFIG REQUIRED)
+find_package(OpenSSL REQUIRED)
+find_package(CLI11 CONFIG REQUIRED)
+find_package(yaml-cpp CONFIG REQUIRED)
+find_package(nlohmann_json CONFIG REQUIRED)
+find_package(SQLiteCpp CONFIG REQUIRED)
+find_package(prometheus-cpp CONFIG REQUIRED)
+include(cmake/LibTorch.cmake)
+
+# Abseil's headers must see NDEBUG as its libraries did, in every kind of build.
+add_compile_definitions(NDEBUG ABSL_DEFINE_UNQUALIFIED_STATUS_MACROS)
+add_link_options(LINKER:--as-needed)
+find_program(MOLD mold)
+if(MOLD)
+  add_link_options(-fuse-ld=mold)
+endif()
+
+add_subdirectory(proto)
+
+include_directories(${PROJECT_SOURCE_DIR})
+# The status macros end in an `else`.
+add_compile_options(-Wall -Wextra -Wno-dangling-else $<$<BOOL:${MLCTL_WERROR}>:-Werror>)
+
+add_subdirectory(core)
+add_subdirectory(coordinator)
+add_subdirectory(worker)
+add_subdirectory(client)
+if(MLCTL_TESTS)
+  add_subdirectory(tests/unit)
+endif()

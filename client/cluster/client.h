@@ -1,0 +1,52 @@
+// The jobs API, with errors that say what to try and streams that outlast the coordinator's restarts.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "client/prepare/prepare.h"
+#include "mlctl/v1/job_service.pb.h"
+
+namespace mlctl {
+
+// A job is named as `JobName` describes it. For use by one thread, but for `GiveUp`.
+class Client {
+ public:
+  // `config` is a client.yaml. Empty means that of the cluster which `mlctl up` starts.
+  static absl::StatusOr<Client> Open(const Path& config);
+  Client(Client&&) noexcept;
+  ~Client();
+
+  // Uploads the files that the coordinator lacks, and submits `request` with the job's definition. It
+  // tries again where that is safe, which the request's key makes it.
+  absl::StatusOr<v1::SubmitJobResponse> Submit(const PreparedJob& job, v1::SubmitJobRequest request);
+
+  absl::StatusOr<v1::Job> Get(const std::string& job);
+  absl::StatusOr<v1::ListJobsResponse> List(int limit);
+  absl::StatusOr<v1::ListCheckpointsResponse> Checkpoints(const std::string& job);
+  absl::StatusOr<v1::Job> Cancel(const std::string& job);
+  absl::StatusOr<v1::Job> Resume(const std::string& job, const std::vector<std::string>& overrides);
+  absl::StatusOr<v1::Job> Delete(const std::string& job);
+  absl::StatusOr<v1::ListWorkersResponse> Workers();
+  absl::Status Drain(const std::string& worker);
+
+  // Returns the job as it was last reported. With `follow`, that is when it has ended.
+  absl::StatusOr<v1::Job> Watch(const std::string& job, bool follow,
+                                absl::FunctionRef<void(const v1::WatchJobResponse&)> report);
+  absl::Status ReadMetrics(const std::string& job, bool follow, ByteSink sink);
+  absl::Status Fetch(const std::string& job, const std::string& checkpoint,
+                     absl::FunctionRef<absl::Status(const v1::FetchResultResponse&)> take);
+
+  // Makes a call that is waiting for the coordinator to come back fail instead.
+  void GiveUp();
+
+ private:
+  class Impl;
+  explicit Client(std::unique_ptr<Impl> impl);
+
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace mlctl

@@ -1,0 +1,121 @@
+// `mlctl run`: one job on a cluster of its own, whose state is kept in the result folder's .mlctl/.
+#include <format>
+#include <future>
+#include <iostream>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "client/cluster/result_folder.h"
+#include "client/commands/commands.h"
+#include "client/commands/run_record.h"
+#include "client/commands/steps.h"
+#include "core/os/machine.h"
+
+namespace mlctl::commands {
+namespace {
+
+constexpr int64_t kMaxRecordBytes = 1 << 30;
+
+// Makes the folder this job's, unless it is already, or holds another's work.
+absl::Status Claim(const Arguments& arguments, const Path& state, const PreparedJob& job) {
+  ASSIGN_OR_RETURN(const v1::RunRecord record, RecordOf(job, arguments.job_file));
+  const Path record_path = state / "run.pb";
+  const ResultFolder result(arguments.output);
+  if (arguments.overwrite) {
+    RETURN_IF_ERROR(result.Clear());
+    std::filesystem::remove_all(state / "cluster");
+  } else if (std::filesystem::exists(record_path)) {
+    v1::RunRecord before;
+    ASSIGN_OR_RETURN(const std::string bytes, ReadFile(record_path, kMaxRecordBytes));
+    const std::string changes =
+        before.ParseFromString(bytes) ? DescribeChanges(before, record) : "  its record is damaged\n";
+    if (changes.empty()) return absl::OkStatus();
+    return absl::FailedPreconditionError(absl::StrCat("the job has changed since it ran in ", arguments.output.string(),
+                                                      ":\n", changes,
+                                                      "Start afresh with --overwrite, or choose another --output."));
+  }
+  RETURN_IF_ERROR(result.CheckFreeFor(/*id=*/""));
+  return WriteFile(record_path, record.SerializeAsString());
+}
+
+absl::StatusOr<v1::Job> Train(Client& client, const PreparedJob& prepared, const Path& output, absl::Time start) {
+  // With one key, a later run finds the job of the first.
+  v1::SubmitJobRequest request;
+  request.set_key("run");
+  ASSIGN_OR_RETURN(const v1::SubmitJobResponse submitted, client.Submit(prepared, request));
+  const std::string& id = submitted.job().id();
+  const v1::JobState state = submitted.job().state();
+  if (state == v1::JOB_STATE_FAILED || state == v1::JOB_STATE_CANCELLED)
+    RETURN_IF_ERROR(client.Resume(id, {}).status());
+  if (state == v1::JOB_STATE_SUCCEEDED) std::cout << "this job has finished already; --overwrite trains it again\n";
+  ASSIGN_OR_RETURN(v1::Job job, ShowUntilEnd(client, id, stdout, start));
+  if (job.state() == v1::JOB_STATE_SUCCEEDED) {
+    RETURN_IF_ERROR(Download(client, id, "", output));
+    return job;
+  }
+  // The steps so far show how it came to fail. There are no weights, which could be taken for a result.
+  ASSIGN_OR_RETURN(AtomicFile metrics, AtomicFile::Create(output / "metrics.jsonl"));
+  RETURN_IF_ERROR(
+      client.ReadMetrics(id, /*follow=*/false, [&](std::string_view lines) { return metrics.Append(lines); }));
+  RETURN_IF_ERROR(metrics.Commit());
+  return OutcomeOf(job);
+}
+
+// Trains on another thread, while this one looks after the cluster and waits for Ctrl-C.
+absl::StatusOr<v1::Job> Supervise(const Arguments& arguments, const Path& folder, const PreparedJob& job) {
+  const Fd signals = CatchStopSignals();
+  const absl::Time start = absl::Now();
+  ASSIGN_OR_RETURN(LocalCluster cluster, LocalCluster::Start(folder, arguments.cluster));
+  ASSIGN_OR_RETURN(Client client, Client::Open(cluster.config()));
+  const Wakeup done;
+  auto trained = std::async(std::launch::async, [&] {
+    const absl::Cleanup wake = [&] { done.Raise(); };
+    return Train(client, job, arguments.output, start);
+  });
+  const absl::StatusOr<size_t> first = cluster.Supervise({done.fd(), signals.get()});
+  TakeStopSignal(signals);
+  client.GiveUp();
+  cluster.Stop(signals);
+  absl::StatusOr<v1::Job> result = trained.get();
+  if (result.ok() || (first.ok() && *first == 0)) return result;
+  RETURN_IF_ERROR(first.status());
+  return absl::CancelledError("stopped; the same command goes on from here");
+}
+
+}  // namespace
+
+absl::Status Run(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const JobFile file, JobFile::Load(arguments.job_file, arguments.overrides));
+  std::error_code ignored;
+  if (std::filesystem::equivalent(arguments.job_file, arguments.output / "job.yaml", ignored)) {
+    return absl::InvalidArgumentError("the result's job.yaml would replace the job file; choose another --output");
+  }
+  const LocalClusterOptions size = arguments.cluster.WithDefaults();
+  if (file.spec().slots().min() > size.workers) {
+    return file.Locate({"slots.min", absl::StrCat("is more than --workers, ", size.workers)});
+  }
+  ASSIGN_OR_RETURN(const PreparedJob job, Prepare(file));
+  WarnAbout(job);
+  if (const int used = size.workers * size.threads; 2 * used < UsableCores()) {
+    std::cerr << "note: using " << used << " of " << UsableCores() << " cores; --workers and --threads can use more\n";
+  }
+
+  const Path state = arguments.output / ".mlctl";
+  RETURN_IF_ERROR(MakeFolder(state, 0700));
+  const absl::StatusOr<Fd> lock = LockFile(state / "run.lock", /*wait=*/false);
+  if (absl::IsAlreadyExists(lock.status())) {
+    return absl::AlreadyExistsError(absl::StrCat("another `mlctl run` is using ", arguments.output.string()));
+  }
+  RETURN_IF_ERROR(lock.status());
+  RETURN_IF_ERROR(Claim(arguments, state, job));
+  ASSIGN_OR_RETURN(const v1::Job finished, Supervise(arguments, state / "cluster", job));
+  // The copy of the data has served, and a later run would upload it again.
+  std::filesystem::remove_all(state / "cluster" / "blobs", ignored);
+  std::cout << std::format("trained {} steps in {:.1f} s; the result is in {}\n", finished.progress().step(),
+                           finished.progress().train_seconds(), arguments.output.string());
+  return absl::OkStatus();
+}
+
+}  // namespace mlctl::commands

@@ -1,0 +1,72 @@
+#include "client/commands/run_record.h"
+
+#include <algorithm>
+#include <map>
+#include <ranges>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "core/spec/yaml_writer.h"
+
+namespace mlctl {
+namespace {
+
+constexpr int64_t kMaxSourceBytes = 64 << 20;
+constexpr int kShownLines = 8;
+
+// The stretch from the first line that differs to the last.
+std::string DescribeEdit(const std::string& name, std::string_view before, std::string_view now) {
+  const std::vector<std::string_view> old_lines = absl::StrSplit(before, '\n');
+  const std::vector<std::string_view> new_lines = absl::StrSplit(now, '\n');
+  const auto start = std::ranges::mismatch(old_lines, new_lines).in1 - old_lines.begin();
+  std::span removed = std::span(old_lines).subspan(start);
+  std::span added = std::span(new_lines).subspan(start);
+  while (!removed.empty() && !added.empty() && removed.back() == added.back()) {
+    removed = removed.first(removed.size() - 1);
+    added = added.first(added.size() - 1);
+  }
+  std::string text = absl::StrCat("  ", name, ", from line ", start + 1, ":\n");
+  for (const auto& [sign, lines] : {std::pair("- ", removed), std::pair("+ ", added)}) {
+    for (const std::string_view line : lines | std::views::take(kShownLines))
+      absl::StrAppend(&text, "    ", sign, line, "\n");
+    if (std::ssize(lines) > kShownLines)
+      absl::StrAppend(&text, "    ", sign, "… and ", lines.size() - kShownLines, " more\n");
+  }
+  return text;
+}
+
+}  // namespace
+
+absl::StatusOr<v1::RunRecord> RecordOf(const PreparedJob& job, const Path& job_file) {
+  const Path folder = std::filesystem::weakly_canonical(std::filesystem::absolute(job_file).parent_path());
+  v1::RunRecord record;
+  *record.mutable_definition() = job.definition;
+  v1::JobSpec& spec = *record.mutable_definition()->mutable_spec();
+  // It may have come from the folder's.
+  spec.clear_name();
+  ForEachPath(spec, [&](const std::string&, const Path& path) { return path.lexically_relative(folder); });
+  for (const Path source : job.sources) {
+    ASSIGN_OR_RETURN((*record.mutable_sources())[source.lexically_relative(folder)], ReadFile(source, kMaxSourceBytes));
+  }
+  return record;
+}
+
+std::string DescribeChanges(const v1::RunRecord& before, const v1::RunRecord& now) {
+  std::string changes = DescribeDifferences(before.definition().spec(), now.definition().spec());
+  const std::map<std::string, std::string> sources(now.sources().begin(), now.sources().end());
+  for (const auto& [name, text] : sources) {
+    const auto old = before.sources().find(name);
+    if (old != before.sources().end() && old->second != text) changes += DescribeEdit(name, old->second, text);
+  }
+  const auto compare = [&](const v1::Dataset& was, const v1::Dataset& is, std::string_view field) {
+    if (was.SerializeAsString() != is.SerializeAsString())
+      absl::StrAppend(&changes, "  the rows of ", field, " differ\n");
+  };
+  compare(before.definition().train(), now.definition().train(), "data.train");
+  compare(before.definition().val(), now.definition().val(), "data.val");
+  if (before.definition().package() != now.definition().package()) changes += "  the exported model differs\n";
+  return changes;
+}
+
+}  // namespace mlctl

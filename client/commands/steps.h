@@ -1,0 +1,22 @@
+// What several commands do on their way.
+#pragma once
+
+#include <cstdio>
+#include <string>
+
+#include "client/cluster/client.h"
+
+namespace mlctl {
+
+// Shows the job's progress on `out` until it has ended. Log lines from before `since` are left out.
+absl::StatusOr<v1::Job> ShowUntilEnd(Client& client, const std::string& job, FILE* out, absl::Time since);
+
+// For a job that has ended: fine if it succeeded, else an error that says why not.
+absl::Status OutcomeOf(const v1::Job& job);
+
+absl::Status Download(Client& client, const std::string& job, const std::string& checkpoint, const Path& folder);
+
+// Tells the user of a model that the job's choices suit badly.
+void WarnAbout(const PreparedJob& job);
+
+}  // namespace mlctl

@@ -1,0 +1,31 @@
+# The state machines, which need nothing but abseil.
+add_library(mlctl_planning STATIC
+  planning/dispatcher.cc
+  planning/membership.cc
+  planning/scheduler.cc)
+target_link_libraries(mlctl_planning PUBLIC absl::strings absl::time)
+
+add_library(mlctl_coordinator STATIC
+  running/checkpointer.cc
+  running/crew.cc
+  running/fleet.cc
+  running/intake.cc
+  running/job_queue.cc
+  running/trainer.cc
+  serving/access.cc
+  serving/certificate.cc
+  serving/job_service.cc
+  serving/local_server.cc
+  serving/prometheus.cc
+  serving/worker_service.cc
+  storage/fork.cc
+  storage/job_folder.cc
+  storage/job_store.cc
+  storage/metrics_log.cc
+  storage/result.cc
+  storage/state_folder.cc)
+target_link_libraries(mlctl_coordinator PUBLIC mlctl_planning mlctl_tensors SQLiteCpp prometheus-cpp::pull)
+
+add_executable(mlctl-coordinator main.cc)
+target_link_libraries(mlctl-coordinator PRIVATE mlctl_coordinator gRPC::grpc++_reflection CLI11::CLI11)
+install(TARGETS mlctl-coordinator)

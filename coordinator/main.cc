@@ -1,0 +1,108 @@
+// mlctl-coordinator: the queue, the scheduler and the parameter server.
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/grpcpp.h>
+#include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/impl/service_type.h>
+
+#include <CLI/CLI.hpp>
+
+#include "absl/log/log.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "coordinator/serving/access.h"
+#include "coordinator/serving/job_service.h"
+#include "coordinator/serving/local_server.h"
+#include "coordinator/serving/prometheus.h"
+#include "coordinator/serving/worker_service.h"
+#include "core/os/machine.h"
+#include "core/os/process.h"
+#include "core/os/program.h"
+#include "core/training/parameter_server.h"
+#include "core/transport/rpc.h"
+
+namespace mlctl {
+namespace {
+
+// Each open call has a thread: two for each slot at the most, and the clients'.
+constexpr int kMaxCalls = 10'000;
+
+struct Options {
+  Path state_dir;
+  AccessOptions access;
+  std::string http;
+  JobQueue::Limits limits;
+};
+
+absl::Status Serve(const Options& options) {
+  const Fd signals = CatchStopSignals();
+  SetUpService();
+  LeaveThreadsToShards();
+  ASSIGN_OR_RETURN(const StateFolder state, StateFolder::Open(options.state_dir));
+  ASSIGN_OR_RETURN(const Access access, Access::Load(state.path(), options.access));
+  JobQueue queue(state, options.limits);
+  RETURN_IF_ERROR(queue.Recover());
+
+  ASSIGN_OR_RETURN(LocalListener listener, LocalListener::Open());
+  const LocalServer local(std::move(listener), queue.fleet());
+  std::optional<PrometheusEndpoint> metrics;
+  if (!options.http.empty()) {
+    ASSIGN_OR_RETURN(metrics, PrometheusEndpoint::Start(options.http, queue));
+    LOG(INFO) << "metrics at http://" << HostOf(options.http) << ":" << metrics->port() << "/metrics";
+  }
+
+  const std::unique_ptr<grpc::Service> jobs = MakeJobService(state, queue);
+  const std::unique_ptr<grpc::Service> workers = MakeWorkerService(state.blobs(), queue.fleet(), local.socket_name());
+  grpc::EnableDefaultHealthCheckService(true);
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  grpc::ServerBuilder builder;
+  for (const auto& [name, value] : SharedChannelArguments()) builder.AddChannelArgument(name, value);
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMaxCalls));
+  int port = 0;
+  builder.AddListeningPort(options.access.listen, access.Credentials(), &port);
+  const std::unique_ptr<grpc::Server> server =
+      builder.RegisterService(jobs.get()).RegisterService(workers.get()).BuildAndStart();
+  if (!server)
+    return absl::UnavailableError(absl::StrCat("cannot listen on ", options.access.listen, "; is it in use?"));
+
+  const absl::Status announced = access.WriteConfigFiles(state.path(), port);
+  if (announced.ok()) {
+    LOG(INFO) << "serving on " << HostOf(options.access.listen) << ":" << port << "; see "
+              << state.path() / "client.yaml";
+    AwaitReadable({signals.get()}, absl::InfiniteDuration());
+  }
+  queue.Close();
+  server->Shutdown(std::chrono::system_clock::now());
+  return announced;
+}
+
+}  // namespace
+}  // namespace mlctl
+
+int main(int argc, char** argv) {
+  mlctl::Options options;
+  options.access.listen = "127.0.0.1:7433";
+  options.limits.memory = mlctl::UsableMemory() / 5 * 4;
+  const auto address = [](const std::string& text) {
+    return mlctl::HostOf(text).empty() || mlctl::HostOf(text) == text ? "write HOST:PORT, such as 0.0.0.0:7433" : "";
+  };
+  CLI::App app("Queues training jobs, hands their tasks to workers, and holds their weights.", "mlctl-coordinator");
+  app.set_version_flag("--version", std::string(mlctl::Version()));
+  app.add_option("--state-dir", options.state_dir, "Where jobs, checkpoints and secrets are kept")->required();
+  app.add_option("--listen", options.access.listen, "HOST:PORT. Any host but loopback gets TLS; port 0 picks one")
+      ->check(address)
+      ->capture_default_str();
+  app.add_option("--advertise", options.access.advertise, "The host to put in client.yaml and worker.yaml");
+  app.add_option("--http", options.http, "HOST:PORT for Prometheus's /metrics, which needs no token")->check(address);
+  CLI::Option* certificate = app.add_option("--tls-cert", options.access.certificate, "Your own certificate, in PEM");
+  app.add_option("--tls-key", options.access.key, "Its key")->needs(certificate);
+  certificate->needs("--tls-key");
+  app.add_option("--tls-ca", options.access.authority, "The authority that signed it")->needs(certificate);
+  app.add_option("--memory", options.limits.memory, "For jobs' state, such as 64GB [80% of the machine's]")
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true));
+  app.add_option("--max-jobs", options.limits.jobs, "The most jobs that may be queued or running")
+      ->check(CLI::PositiveNumber)
+      ->capture_default_str();
+  CLI11_PARSE(app, argc, argv);
+  return mlctl::RunProgram("mlctl-coordinator", [&] { return mlctl::Serve(options); });
+}

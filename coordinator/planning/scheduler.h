@@ -1,0 +1,39 @@
+// Shares the cluster's slots and the coordinator's memory among jobs. A pure function.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace mlctl {
+
+struct Demand {
+  std::string job;
+  int priority = 0;
+  // Rises with the time of submission.
+  int64_t order = 0;
+  bool running = false;
+  int min_slots = 1;
+  int max_slots = 1;
+  // More slots than a round has tasks do not make it shorter.
+  int64_t tasks = 1;
+  int64_t memory = 0;
+};
+
+struct Grant {
+  // Zero, or from `min_slots` to `max_slots`.
+  int slots = 0;
+  // Why the job waits, or why it leaves slots idle. Users read it.
+  std::string reason;
+};
+
+// Returns a grant for each demand, in their order.
+//
+// Jobs get their minimum by priority, and within one priority those that run and then the oldest. None
+// starts ahead of a job that waits, unless that one needs more than the whole cluster. What is left goes
+// to the highest priority that can use it, evenly. After that each job may have one spare slot, to take
+// over from a straggler.
+std::vector<Grant> Allocate(std::span<const Demand> demands, int slots, int64_t memory);
+
+}  // namespace mlctl

@@ -1,0 +1,210 @@
+#include "coordinator/running/fleet.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "absl/log/log.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "core/os/program.h"
+#include "core/os/secret.h"
+
+namespace mlctl {
+namespace {
+
+constexpr int kMaxSlotsOfWorker = 1024;
+constexpr size_t kMaxSlots = 4096;
+constexpr size_t kMaxNameBytes = 253;
+constexpr absl::Duration kDrainTimeout = absl::Minutes(1);
+
+absl::Status CheckOffer(const v1::JoinRequest::Offer& offer) {
+  if (offer.version() != Version()) {
+    return absl::FailedPreconditionError(absl::StrCat("the coordinator is mlctl ", Version(), " and this worker is ",
+                                                      offer.version(), "; they must be the same"));
+  }
+  if (offer.slots() < 1 || offer.slots() > kMaxSlotsOfWorker || offer.threads() < 1 || offer.name().empty() ||
+      offer.name().size() > kMaxNameBytes || std::ranges::any_of(offer.name(), absl::ascii_iscntrl)) {
+    return absl::InvalidArgumentError(absl::StrCat("a worker has 1 to ", kMaxSlotsOfWorker,
+                                                   " slots, and a name of one line and at most ", kMaxNameBytes,
+                                                   " bytes"));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+std::map<Fleet::WorkerId, Fleet::Worker>::iterator Fleet::FindWorker(const std::string& name) {
+  return std::ranges::find(workers_, name, [](const auto& entry) { return entry.second.description.name(); });
+}
+
+absl::StatusOr<Fleet::WorkerId> Fleet::Join(const v1::JoinRequest::Offer& offer, v1::JoinResponse::Welcome welcome,
+                                            Sender send) {
+  RETURN_IF_ERROR(CheckOffer(offer));
+  absl::ReleasableMutexLock lock(mutex_);
+  if (membership_.slots().size() + offer.slots() > kMaxSlots) {
+    return absl::ResourceExhaustedError(absl::StrCat("a cluster has at most ", kMaxSlots, " slots"));
+  }
+  std::string name = offer.name();
+  for (int n = 2; FindWorker(name) != workers_.end(); ++n) name = absl::StrCat(offer.name(), "-", n);
+  const WorkerId id = ++last_id_;
+  Worker& worker = workers_[id] = {.description = {}, .ticket = RandomHex(16), .send = std::move(send)};
+  worker.description.set_name(name);
+  worker.description.set_slots(offer.slots());
+  worker.description.set_threads(offer.threads());
+  membership_.Join(id, offer.slots());
+
+  v1::JoinResponse response;
+  welcome.set_ticket(worker.ticket);
+  *response.mutable_welcome() = std::move(welcome);
+  worker.send(response);
+  lock.Release();
+  LOG(INFO) << "worker " << name << " joined with " << offer.slots() << " slots";
+  on_change_();
+  return id;
+}
+
+void Fleet::Leave(WorkerId worker) {
+  {
+    const absl::MutexLock lock(mutex_);
+    LOG(INFO) << "worker " << workers_.at(worker).description.name() << " left";
+    for (const ExecutorId executor : membership_.Leave(worker)) Drop(executor);
+    workers_.erase(worker);
+  }
+  on_change_();
+}
+
+std::string Fleet::SlotName(SlotId slot) const {
+  const v1::Worker& worker = workers_.at(slot.worker).description;
+  return absl::StrCat("worker ", worker.name(), worker.slots() > 1 ? absl::StrCat(", slot ", slot.index) : "");
+}
+
+void Fleet::ReportCrash(WorkerId worker, const v1::JoinRequest::Crash& crash) {
+  const absl::MutexLock lock(mutex_);
+  const auto slot = membership_.slots().find({.worker = worker, .index = crash.slot()});
+  if (slot == membership_.slots().end()) return;
+  if (const auto share = shares_.find(slot->second.loaded); share != shares_.end()) {
+    share->second.crew->Post(
+        Crew::Crashed{absl::StrCat("the executor of ", SlotName(slot->first), " ", crash.cause())});
+  }
+}
+
+absl::StatusOr<ExecutorId> Fleet::Connect(const v1::Hello& hello, const std::shared_ptr<Link>& link) {
+  const absl::MutexLock lock(mutex_);
+  const auto worker = std::ranges::find_if(
+      workers_, [&](const auto& entry) { return SameSecret(entry.second.ticket, hello.ticket()); });
+  if (worker == workers_.end()) return absl::UnauthenticatedError("the executor's worker has not joined");
+  const SlotId slot{.worker = worker->first, .index = hello.slot()};
+  const auto found = membership_.slots().find(slot);
+  if (found == membership_.slots().end()) return absl::InvalidArgumentError("the worker has no such slot");
+  Drop(found->second.executor);
+
+  v1::JoinResponse order;
+  order.mutable_stop()->set_slot(hello.slot());
+  order.mutable_stop()->set_incarnation(hello.incarnation());
+  const auto stop = [link, order, send = worker->second.send] {
+    link->Close();
+    send(order);
+  };
+  const ExecutorId id = ++last_id_;
+  members_[id] = {
+      .executor = std::make_shared<Executor>(id, SlotName(slot), link, stop), .slot = slot, .crew = nullptr};
+  membership_.Connect(slot, id);
+  Act();
+  return id;
+}
+
+std::shared_ptr<Crew> Fleet::CrewOf(ExecutorId executor) const {
+  const absl::MutexLock lock(mutex_);
+  const auto found = members_.find(executor);
+  return found == members_.end() ? nullptr : found->second.crew;
+}
+
+absl::Status Fleet::Serve(const std::shared_ptr<Link>& link) {
+  ASSIGN_OR_RETURN(const v1::Frame first, link->Receive());
+  ASSIGN_OR_RETURN(const ExecutorId id, Connect(first.hello(), link));
+  std::shared_ptr<Crew> crew;
+  for (absl::StatusOr<v1::Frame> frame; (frame = link->Receive()).ok() && !frame->has_leave();) {
+    if (!crew && !(crew = CrewOf(id))) break;
+    crew->Post(Crew::Received{.executor = id, .frame = *std::move(frame)});
+  }
+  const absl::MutexLock lock(mutex_);
+  Drop(id);
+  return absl::OkStatus();
+}
+
+void Fleet::Drop(ExecutorId executor) {
+  const auto dropped = members_.extract(executor);
+  if (!dropped) return;
+  const Member& member = dropped.mapped();
+  membership_.Disconnect(member.slot, executor);
+  member.executor->link->Close();
+  if (member.crew) member.crew->Post(Crew::Lost{executor});
+}
+
+void Fleet::Act() {
+  for (const Membership::Action& action : membership_.TakeActions()) {
+    Member& member = members_.at(action.executor);
+    if (action.load == 0) {
+      member.executor->stop();
+    } else {
+      member.crew = shares_.at(action.load).crew;
+      member.crew->Post(Crew::Joined{member.executor});
+    }
+  }
+}
+
+Fleet::Capacity Fleet::capacity() const {
+  const absl::MutexLock lock(mutex_);
+  Capacity capacity;
+  for (const Worker& worker : std::views::values(workers_)) {
+    const int threads = worker.description.threads();
+    capacity.threads = capacity.slots == 0 ? threads : std::min(capacity.threads, threads);
+    capacity.slots += worker.description.slots();
+  }
+  return capacity;
+}
+
+void Fleet::Assign(std::map<Membership::Run, Share> shares) {
+  std::map<Membership::Run, int> counts;
+  for (const auto& [run, share] : shares) counts[run] = share.slots;
+  const absl::MutexLock lock(mutex_);
+  shares_ = std::move(shares);
+  membership_.Assign(std::move(counts));
+  Act();
+}
+
+std::vector<v1::Worker> Fleet::List() const {
+  const absl::MutexLock lock(mutex_);
+  std::vector<v1::Worker> list;
+  for (const auto& [id, slot] : membership_.slots()) {
+    if (id.index == 0) list.push_back(workers_.at(id.worker).description);
+    v1::Worker& worker = list.back();
+    if (slot.executor != 0) {
+      worker.set_executors(worker.executors() + 1);
+      const bool shared = members_.at(slot.executor).executor->link->shares_memory();
+      worker.set_shared_memory_executors(worker.shared_memory_executors() + (shared ? 1 : 0));
+    }
+    if (slot.run == 0) continue;
+    const std::string& job = shares_.at(slot.run).job;
+    if (std::ranges::find(worker.jobs(), job) == worker.jobs().end()) worker.add_jobs(job);
+  }
+  return list;
+}
+
+absl::Status Fleet::Drain(const std::string& name) {
+  const absl::MutexLock lock(mutex_);
+  const auto worker = FindWorker(name);
+  if (worker == workers_.end()) {
+    return absl::NotFoundError(absl::StrCat("there is no worker '", name, "'; see `mlctl workers`"));
+  }
+  worker->second.description.set_draining(true);
+  v1::JoinResponse order;
+  order.mutable_drain();
+  worker->second.send(order);
+  const auto gone = [this, id = worker->first]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !workers_.contains(id); };
+  if (mutex_.AwaitWithTimeout(absl::Condition(&gone), kDrainTimeout)) return absl::OkStatus();
+  return absl::DeadlineExceededError(absl::StrCat("worker ", name, " was told to leave, and has not yet"));
+}
+
+}  // namespace mlctl

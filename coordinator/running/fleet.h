@@ -1,0 +1,87 @@
+// The workers that are connected, and their executors.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/synchronization/mutex.h"
+#include "coordinator/planning/membership.h"
+#include "coordinator/running/crew.h"
+#include "mlctl/v1/job_service.pb.h"
+#include "mlctl/v1/worker_service.pb.h"
+
+namespace mlctl {
+
+// Carries out the membership's actions: hands executors to crews, and stops them. Thread-safe. It calls
+// crews under its lock, and `on_change` outside it.
+class Fleet {
+ public:
+  using WorkerId = int64_t;
+  // Sends to a worker's session. It must be thread-safe, and harmless once the session has ended.
+  using Sender = std::function<void(const v1::JoinResponse&)>;
+
+  struct Share {
+    std::string job;
+    int slots;
+    std::shared_ptr<Crew> crew;
+  };
+
+  struct Capacity {
+    int slots = 0;
+    // The fewest that any slot has.
+    int threads = 0;
+  };
+
+  // `on_change` is called when the capacity has changed.
+  explicit Fleet(std::function<void()> on_change) : on_change_(std::move(on_change)) {}
+
+  // Sends the worker `welcome`, with a ticket of its own.
+  absl::StatusOr<WorkerId> Join(const v1::JoinRequest::Offer& offer, v1::JoinResponse::Welcome welcome, Sender send);
+  void Leave(WorkerId worker);
+  void ReportCrash(WorkerId worker, const v1::JoinRequest::Crash& crash);
+
+  // Runs an executor's channel, from its hello until it closes.
+  absl::Status Serve(const std::shared_ptr<Link>& link);
+
+  Capacity capacity() const;
+  void Assign(std::map<Membership::Run, Share> shares);
+
+  std::vector<v1::Worker> List() const;
+  // Returns once the worker has left.
+  absl::Status Drain(const std::string& name);
+
+ private:
+  struct Worker {
+    v1::Worker description;
+    std::string ticket;
+    Sender send;
+  };
+
+  struct Member {
+    std::shared_ptr<const Executor> executor;
+    SlotId slot;
+    // Null until it has a job.
+    std::shared_ptr<Crew> crew;
+  };
+
+  absl::StatusOr<ExecutorId> Connect(const v1::Hello& hello, const std::shared_ptr<Link>& link);
+  std::shared_ptr<Crew> CrewOf(ExecutorId executor) const;
+  void Drop(ExecutorId executor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Act() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::string SlotName(SlotId slot) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  std::map<WorkerId, Worker>::iterator FindWorker(const std::string& name) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const std::function<void()> on_change_;
+  mutable absl::Mutex mutex_;
+  Membership membership_ ABSL_GUARDED_BY(mutex_);
+  std::map<WorkerId, Worker> workers_ ABSL_GUARDED_BY(mutex_);
+  std::map<ExecutorId, Member> members_ ABSL_GUARDED_BY(mutex_);
+  std::map<Membership::Run, Share> shares_ ABSL_GUARDED_BY(mutex_);
+  int64_t last_id_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+}  // namespace mlctl

@@ -1,0 +1,322 @@
+#include "coordinator/running/job_queue.h"
+
+#include <algorithm>
+#include <limits>
+#include <ranges>
+
+#include "absl/log/log.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "core/spec/resolve.h"
+#include "core/spec/scalars.h"
+#include "core/training/batches.h"
+#include "core/training/round_engine.h"
+
+namespace mlctl {
+namespace {
+
+std::string Gigabytes(int64_t bytes) { return absl::StrFormat("%.3g GB", static_cast<double>(bytes) / 1e9); }
+
+absl::Status WrongState(const v1::Job& job, std::string_view advice) {
+  return absl::FailedPreconditionError(
+      absl::StrCat("job ", job.id(), HasEnded(job.state()) ? " has " : " is ", EnumWord(job.state()), advice));
+}
+
+}  // namespace
+
+JobQueue::JobQueue(const StateFolder& state, Limits limits)
+    : state_(state), limits_(limits), fleet_([this] {
+        const absl::MutexLock lock(mutex_);
+        Reschedule();
+      }) {}
+
+JobQueue::~JobQueue() { Close(); }
+
+bool JobQueue::NoneRuns() const {
+  return std::ranges::none_of(std::views::values(entries_),
+                              [](const Entry& entry) { return entry.trainer != nullptr; });
+}
+
+void JobQueue::Close() {
+  std::thread last;
+  {
+    const absl::MutexLock lock(mutex_);
+    closed_ = true;
+    Reschedule();
+    mutex_.Await(absl::Condition(this, &JobQueue::NoneRuns));
+    last = std::move(finished_);
+  }
+  if (last.joinable()) last.join();
+}
+
+absl::Status JobQueue::Recover() {
+  ASSIGN_OR_RETURN(std::vector<JobRecord> records, state_.jobs().Unfinished());
+  const absl::MutexLock lock(mutex_);
+  for (JobRecord& record : records) {
+    const std::string id = record.job.id();
+    record.job.mutable_progress()->set_step(state_.FolderOf(id).LatestStep());
+    if (const auto package = state_.PackageOf(record.definition); package.ok()) {
+      Enqueue(std::move(record), **package);
+    } else {
+      entries_[id].record = std::move(record);
+      End(entries_[id], v1::JOB_STATE_FAILED, package.status().message());
+    }
+  }
+  Reschedule();
+  return absl::OkStatus();
+}
+
+Demand JobQueue::DemandOf(const JobRecord& record, const Package& package) const {
+  const v1::JobSpec& spec = record.definition.spec();
+  // Until it is pinned, a batch may be cut as finely as there are slots.
+  const int64_t micro_batches = CeilDiv(spec.global_batch_size(), std::max(1, spec.micro_batch_size()));
+  Demand demand{.job = record.job.id(),
+                .priority = spec.priority(),
+                .order = record.order,
+                .min_slots = spec.slots().min(),
+                .max_slots = spec.slots().has_max() ? spec.slots().max() : std::numeric_limits<int>::max(),
+                .tasks = micro_batches * WindowOf(spec, package.manifest())};
+  const auto slots = std::min<int64_t>({demand.max_slots, demand.tasks, fleet_.capacity().slots});
+  // Workers that join later must not make a job that was admitted too large to run.
+  demand.memory = std::min(MemoryNeeded(record.definition, package, static_cast<int>(slots)),
+                           std::max(limits_.memory, MemoryNeeded(record.definition, package, 1)));
+  return demand;
+}
+
+absl::Status JobQueue::CheckRoom(const v1::JobDefinition& job, const Package& package) const {
+  if (closed_) return absl::UnavailableError("the coordinator is stopping");
+  if (std::cmp_greater_equal(entries_.size(), limits_.jobs)) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the queue is full, with ", limits_.jobs, " jobs; wait for some to end, or cancel them"));
+  }
+  if (const int64_t needed = MemoryNeeded(job, package, 1); needed > limits_.memory) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the job's state needs ", Gigabytes(needed), " of the coordinator's memory, which has ",
+                     Gigabytes(limits_.memory),
+                     " for jobs; train fewer parameters, narrow the window, or use a larger coordinator"));
+  }
+  for (const std::string& blob : BlobsOf(job)) {
+    if (!state_.blobs().Claim(blob)) return absl::AbortedError("one of the job's files is not on the coordinator");
+  }
+  return absl::OkStatus();
+}
+
+void JobQueue::Enqueue(JobRecord record, const Package& package) {
+  Entry& entry = entries_[record.job.id()];
+  entry.demand = DemandOf(record, package);
+  entry.record = std::move(record);
+  entry.record.job.set_state(v1::JOB_STATE_QUEUED);
+}
+
+absl::StatusOr<JobRecord> JobQueue::Submit(const std::string& key, JobRecord record, const Package& package) {
+  const absl::MutexLock lock(mutex_);
+  ASSIGN_OR_RETURN(const std::optional<JobRecord> earlier, state_.jobs().FindByKey(key));
+  if (earlier) return FindLocked(earlier->job.id());
+  const Fleet::Capacity capacity = fleet_.capacity();
+  PinToCluster(record.definition, package.manifest(), capacity.slots, capacity.threads);
+  RETURN_IF_ERROR(CheckRoom(record.definition, package));
+  RETURN_IF_ERROR(state_.jobs().Insert(key, record));
+  const std::string id = record.job.id();
+  Enqueue(std::move(record), package);
+  Reschedule();
+  return FindLocked(id);
+}
+
+absl::StatusOr<v1::Job> JobQueue::Resume(JobRecord record, const Package& package, const std::string& changes) {
+  const std::string id = record.job.id();
+  const absl::MutexLock lock(mutex_);
+  ASSIGN_OR_RETURN(const JobRecord current, FindLocked(id));
+  if (!HasEnded(current.job.state())) return WrongState(current.job, "; cancel it first");
+  RETURN_IF_ERROR(CheckRoom(record.definition, package));
+  RETURN_IF_ERROR(state_.jobs().Update(record));
+  state_.LogOf(id)(changes.empty() ? "resumed" : "resumed, with changes:\n" + changes);
+  Enqueue(std::move(record), package);
+  Reschedule();
+  ASSIGN_OR_RETURN(JobRecord resumed, FindLocked(id));
+  return std::move(resumed.job);
+}
+
+v1::Job JobQueue::Describe(const Entry& entry) {
+  v1::Job job = entry.record.job;
+  if (entry.trainer) entry.trainer->Describe(job);
+  return job;
+}
+
+absl::StatusOr<JobRecord> JobQueue::FindLocked(const std::string& name) const {
+  ASSIGN_OR_RETURN(JobRecord record, state_.jobs().Find(name));
+  if (const auto entry = entries_.find(record.job.id()); entry != entries_.end()) record.job = Describe(entry->second);
+  return record;
+}
+
+absl::StatusOr<JobRecord> JobQueue::Find(const std::string& name) const {
+  const absl::MutexLock lock(mutex_);
+  return FindLocked(name);
+}
+
+absl::StatusOr<std::vector<v1::Job>> JobQueue::List(int limit) const {
+  const absl::MutexLock lock(mutex_);
+  ASSIGN_OR_RETURN(std::vector<v1::Job> jobs, state_.jobs().List(limit));
+  for (v1::Job& job : jobs) {
+    if (const auto entry = entries_.find(job.id()); entry != entries_.end()) job = Describe(entry->second);
+  }
+  return jobs;
+}
+
+std::vector<v1::Job> JobQueue::Unfinished() const {
+  const absl::MutexLock lock(mutex_);
+  std::vector<v1::Job> jobs;
+  for (const Entry& entry : std::views::values(entries_)) {
+    if (!HasEnded(entry.record.job.state())) jobs.push_back(Describe(entry));
+  }
+  return jobs;
+}
+
+void JobQueue::AwaitEnd(const std::string& id, absl::Duration timeout) const {
+  const absl::MutexLock lock(mutex_);
+  const auto ended = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !entries_.contains(id); };
+  mutex_.AwaitWithTimeout(absl::Condition(&ended), timeout);
+}
+
+std::optional<int64_t> JobQueue::RequestCheckpoint(const std::string& id) {
+  const absl::MutexLock lock(mutex_);
+  const auto entry = entries_.find(id);
+  if (entry == entries_.end() || !entry->second.trainer) return std::nullopt;
+  return entry->second.trainer->RequestCheckpoint();
+}
+
+absl::StatusOr<v1::Job> JobQueue::Cancel(const std::string& name) {
+  const absl::MutexLock lock(mutex_);
+  ASSIGN_OR_RETURN(JobRecord record, FindLocked(name));
+  const std::string id = record.job.id();
+  if (const auto found = entries_.find(id); found != entries_.end() && !HasEnded(record.job.state())) {
+    Entry& entry = found->second;
+    if (entry.trainer) {
+      entry.stopping = v1::JOB_STATE_CANCELLED;
+      entry.trainer->Stop();
+    } else {
+      End(entry, v1::JOB_STATE_CANCELLED, "cancelled");
+    }
+    const auto stopped = [&, run = entry.run]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+      return run == 0 || !entries_.contains(id) || entries_.at(id).run != run;
+    };
+    mutex_.Await(absl::Condition(&stopped));
+  }
+  Reschedule();
+  ASSIGN_OR_RETURN(record, FindLocked(id));
+  if (record.job.state() != v1::JOB_STATE_CANCELLED) return WrongState(record.job, "");
+  if (entries_.contains(id)) {
+    return absl::InternalError("the job has stopped, but that could not be stored; is the coordinator's disk full?");
+  }
+  return std::move(record.job);
+}
+
+absl::StatusOr<v1::Job> JobQueue::Delete(const std::string& name) {
+  const absl::MutexLock lock(mutex_);
+  ASSIGN_OR_RETURN(JobRecord record, FindLocked(name));
+  if (!HasEnded(record.job.state())) return WrongState(record.job, "; cancel it first");
+  RETURN_IF_ERROR(state_.Delete(record));
+  entries_.erase(record.job.id());
+  Reschedule();
+  return std::move(record.job);
+}
+
+void JobQueue::Reschedule() {
+  for (bool settled = false; !settled;) {
+    // A job that has ended stays here until the store has taken that, as a full disk may not let it.
+    std::erase_if(entries_, [&](const auto& entry) {
+      return HasEnded(entry.second.record.job.state()) && state_.jobs().Update(entry.second.record).ok();
+    });
+    std::vector<Demand> demands;
+    int64_t memory = limits_.memory;
+    for (Entry& entry : std::views::values(entries_)) {
+      entry.demand.running = entry.trainer != nullptr;
+      if (entry.stopping) {
+        memory -= entry.demand.memory;
+      } else if (!HasEnded(entry.record.job.state())) {
+        demands.push_back(entry.demand);
+      }
+    }
+    const Fleet::Capacity capacity = closed_ ? Fleet::Capacity() : fleet_.capacity();
+    const std::vector<Grant> grants = Allocate(demands, capacity.slots, memory);
+    settled = true;
+    for (size_t i = 0; i < demands.size(); ++i) settled &= Apply(entries_.at(demands[i].job), grants[i], capacity);
+  }
+  std::map<Membership::Run, Fleet::Share> shares;
+  for (const auto& [id, entry] : entries_) {
+    if (!entry.trainer || entry.stopping) continue;
+    shares[entry.run] = {.job = id, .slots = entry.record.job.slots(), .crew = entry.trainer->crew()};
+  }
+  fleet_.Assign(std::move(shares));
+}
+
+bool JobQueue::Apply(Entry& entry, const Grant& grant, Fleet::Capacity capacity) {
+  v1::Job& job = entry.record.job;
+  job.set_slots(grant.slots);
+  job.set_reason(closed_ ? "the coordinator is stopping" : grant.reason);
+  if (grant.slots == 0 && entry.trainer) {
+    state_.LogOf(job.id())("pausing: " + job.reason());
+    entry.stopping = v1::JOB_STATE_QUEUED;
+    entry.trainer->Stop();
+  }
+  if (grant.slots == 0 || entry.trainer) return true;
+  // Starting pins the job, which may lower its demand.
+  if (const absl::Status started = Start(entry, capacity); !started.ok()) {
+    End(entry, v1::JOB_STATE_FAILED, started.message());
+  }
+  return false;
+}
+
+absl::Status JobQueue::Start(Entry& entry, Fleet::Capacity capacity) {
+  JobRecord& record = entry.record;
+  const std::string& id = record.job.id();
+  ASSIGN_OR_RETURN(auto package, state_.PackageOf(record.definition));
+  if (const v1::JobSpec& spec = record.definition.spec(); !spec.has_micro_batch_size() || !spec.has_threads()) {
+    PinToCluster(record.definition, package->manifest(), capacity.slots, capacity.threads);
+    RETURN_IF_ERROR(state_.jobs().Update(record));
+    entry.demand.tasks = DemandOf(record, *package).tasks;
+  }
+  record.job.set_state(v1::JOB_STATE_RUNNING);
+  entry.run = ++last_run_;
+  entry.trainer = std::make_shared<Trainer>(record.definition, std::move(package), state_.FolderOf(id),
+                                            state_.LogOf(id), record.job.progress());
+  entry.thread = std::thread([this, id, trainer = entry.trainer.get()] { Finish(id, trainer->Run()); });
+  return absl::OkStatus();
+}
+
+void JobQueue::Finish(const std::string& id, const absl::Status& outcome) {
+  std::thread previous;
+  {
+    const absl::MutexLock lock(mutex_);
+    Entry& entry = entries_.at(id);
+    entry.record.job = Describe(entry);
+    entry.record.job.clear_steps_per_second();
+    entry.trainer = nullptr;
+    entry.run = 0;
+    previous = std::exchange(finished_, std::move(entry.thread));
+    const std::optional<v1::JobState> stopping = std::exchange(entry.stopping, std::nullopt);
+    if (outcome.ok()) {
+      End(entry, v1::JOB_STATE_SUCCEEDED, "");
+    } else if (!absl::IsCancelled(outcome)) {
+      End(entry, v1::JOB_STATE_FAILED, outcome.message());
+    } else if (stopping == v1::JOB_STATE_CANCELLED) {
+      End(entry, v1::JOB_STATE_CANCELLED, "cancelled");
+    } else {
+      entry.record.job.set_state(v1::JOB_STATE_QUEUED);
+    }
+    Reschedule();
+  }
+  if (previous.joinable()) previous.join();
+}
+
+void JobQueue::End(Entry& entry, v1::JobState state, std::string_view reason) {
+  v1::Job& job = entry.record.job;
+  job.set_state(state);
+  job.set_reason(reason);
+  job.clear_slots();
+  state_.LogOf(job.id())(state == v1::JOB_STATE_FAILED
+                             ? absl::StrCat("failed: ", reason)
+                             : absl::StrCat(EnumWord(state), " at step ", job.progress().step()));
+}
+
+}  // namespace mlctl

@@ -1,0 +1,64 @@
+// One run of a job: from its last checkpoint until it ends or is stopped.
+#pragma once
+
+#include <deque>
+#include <memory>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/synchronization/mutex.h"
+#include "coordinator/running/crew.h"
+#include "coordinator/storage/job_folder.h"
+#include "core/files/package.h"
+
+namespace mlctl {
+
+// What a job needs of the coordinator's memory, with this many slots.
+int64_t MemoryNeeded(const v1::JobDefinition& job, const Package& package, int slots);
+
+// One thread calls `Run`. Any may call the rest.
+class Trainer {
+ public:
+  // `job` is resolved and pinned. `progress` stands until the run has one of its own.
+  Trainer(v1::JobDefinition job, std::shared_ptr<const Package> package, JobFolder folder, JobLog log,
+          v1::Progress progress);
+
+  // Whatever the outcome, it saves the last committed step first. Fails with kCancelled if it was stopped.
+  absl::Status Run();
+  void Stop();
+
+  const std::shared_ptr<Crew>& crew() const { return crew_; }
+
+  // Sets the job's progress and rate.
+  void Describe(v1::Job& job) const;
+
+  // Asks for a checkpoint at the next round's boundary, and returns the steps committed by now.
+  int64_t RequestCheckpoint();
+
+ private:
+  class Loop;
+
+  struct Sample {
+    absl::Duration time;
+    int64_t step;
+  };
+
+  // Returns whether a checkpoint was requested since the last call.
+  bool Publish(const v1::Progress& progress);
+  // False if the run is stopped first.
+  bool Pause(absl::Duration length);
+
+  const v1::JobDefinition job_;
+  const std::shared_ptr<const Package> package_;
+  const JobFolder folder_;
+  const JobLog log_;
+  const std::shared_ptr<Crew> crew_;
+
+  mutable absl::Mutex mutex_;
+  v1::Progress progress_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Sample> samples_ ABSL_GUARDED_BY(mutex_);
+  double steps_per_second_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool checkpoint_requested_ ABSL_GUARDED_BY(mutex_) = false;
+  bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
+};
+
+}  // namespace mlctl

@@ -1,0 +1,215 @@
+#include "coordinator/serving/job_service.h"
+
+#include <limits>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "coordinator/running/intake.h"
+#include "coordinator/serving/handler.h"
+#include "coordinator/serving/rate_limit.h"
+#include "coordinator/storage/result.h"
+#include "core/os/machine.h"
+#include "core/spec/resolve.h"
+#include "core/transport/limits.h"
+#include "mlctl/v1/job_service.grpc.pb.h"
+
+namespace mlctl {
+namespace {
+
+constexpr absl::Duration kFollowEvery = absl::Milliseconds(100);
+constexpr int kEventsAtOnce = 500;
+constexpr int kMaxBlobsAtOnce = 10'000;
+constexpr double kSubmitsPerSecond = 500;
+constexpr double kSubmitBurst = 2'000;
+
+template <class Message>
+absl::Status Assign(absl::StatusOr<Message> value, Message* response) {
+  ASSIGN_OR_RETURN(*response, std::move(value));
+  return absl::OkStatus();
+}
+
+template <class Items, class Field>
+void MoveInto(Items&& items, Field* field) {
+  field->Add(std::make_move_iterator(items.begin()), std::make_move_iterator(items.end()));
+}
+
+class JobService final : public v1::JobService::Service {
+ public:
+  JobService(const StateFolder& state, JobQueue& queue) : state_(state), queue_(queue) {}
+
+  grpc::Status FindMissingBlobs(grpc::ServerContext*, const v1::BlobList* request, v1::BlobList* response) override {
+    return Handle([&] {
+      if (request->blobs_size() > kMaxBlobsAtOnce) {
+        return absl::InvalidArgumentError(absl::StrCat("a job has at most ", kMaxBlobsAtOnce, " files"));
+      }
+      for (const std::string& blob : request->blobs()) {
+        if (!state_.blobs().Claim(blob)) response->add_blobs(blob);
+      }
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status UploadBlob(grpc::ServerContext*, grpc::ServerReader<v1::UploadBlobRequest>* reader,
+                          v1::UploadBlobResponse*) override {
+    return Handle([&]() -> absl::Status {
+      v1::UploadBlobRequest piece;
+      if (!reader->Read(&piece)) return absl::InvalidArgumentError("the upload is empty");
+      int64_t left = piece.size();
+      if (const auto free = std::filesystem::space(state_.blobs().folder()).available; std::cmp_greater(left, free)) {
+        return absl::ResourceExhaustedError(absl::StrCat(
+            "a file of ", left, " bytes does not fit on the coordinator's disk, which has ", free, " free"));
+      }
+      ASSIGN_OR_RETURN(BlobWriter writer, state_.blobs().Write(piece.blob()));
+      do {
+        left -= std::ssize(piece.data());
+        if (left < 0) return absl::InvalidArgumentError("the upload is longer than it said");
+        RETURN_IF_ERROR(writer.Append(piece.data()));
+      } while (reader->Read(&piece));
+      return writer.Commit();
+    });
+  }
+
+  grpc::Status SubmitJob(grpc::ServerContext*, const v1::SubmitJobRequest* request,
+                         v1::SubmitJobResponse* response) override {
+    return Handle([&]() -> absl::Status {
+      if (!submits_.Admit(Uptime())) {
+        return absl::ResourceExhaustedError(
+            absl::StrCat("over ", kSubmitsPerSecond, " jobs a second are being submitted"));
+      }
+      ASSIGN_OR_RETURN(JobRecord record, mlctl::SubmitJob(*request, state_, queue_));
+      *response->mutable_job() = std::move(record.job);
+      *response->mutable_spec() = record.definition.spec();
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status GetJob(grpc::ServerContext*, const v1::JobName* request, v1::Job* response) override {
+    return Handle([&]() -> absl::Status {
+      ASSIGN_OR_RETURN(JobRecord record, queue_.Find(request->job()));
+      *response = std::move(record.job);
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status ListJobs(grpc::ServerContext*, const v1::ListJobsRequest* request,
+                        v1::ListJobsResponse* response) override {
+    return Handle([&]() -> absl::Status {
+      ASSIGN_OR_RETURN(std::vector<v1::Job> jobs, queue_.List(request->limit()));
+      MoveInto(jobs, response->mutable_jobs());
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status WatchJob(grpc::ServerContext* context, const v1::WatchJobRequest* request,
+                        grpc::ServerWriter<v1::WatchJobResponse>* writer) override {
+    int64_t after = request->after_event();
+    std::string sent;
+    return Follow(*context, request->job(), request->follow(), [&](const v1::Job& job) -> absl::Status {
+      while (true) {
+        ASSIGN_OR_RETURN(std::vector<v1::Event> events, state_.jobs().Events(job.id(), after, kEventsAtOnce));
+        const std::string status = job.SerializeAsString();
+        if (std::exchange(sent, status) == status && events.empty()) return absl::OkStatus();
+        if (!events.empty()) after = events.back().sequence();
+        v1::WatchJobResponse response;
+        *response.mutable_job() = job;
+        MoveInto(events, response.mutable_events());
+        RETURN_IF_ERROR(Write(*writer, response));
+      }
+    });
+  }
+
+  grpc::Status ReadMetrics(grpc::ServerContext* context, const v1::ReadMetricsRequest* request,
+                           grpc::ServerWriter<v1::ReadMetricsResponse>* writer) override {
+    int64_t skip = request->after_lines();
+    int64_t offset = 0;
+    const auto send = [&](std::string_view lines) {
+      for (; skip > 0 && !lines.empty(); --skip) lines.remove_prefix(lines.find('\n') + 1);
+      v1::ReadMetricsResponse response;
+      response.set_lines(lines);
+      return Write(*writer, response);
+    };
+    return Follow(*context, request->job(), request->follow(), [&](const v1::Job& job) -> absl::Status {
+      ASSIGN_OR_RETURN(offset,
+                       state_.FolderOf(job.id()).ReadMetrics(offset, std::numeric_limits<int64_t>::max(), send));
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status ListCheckpoints(grpc::ServerContext*, const v1::JobName* request,
+                               v1::ListCheckpointsResponse* response) override {
+    return Handle([&]() -> absl::Status {
+      ASSIGN_OR_RETURN(const JobRecord record, queue_.Find(request->job()));
+      MoveInto(state_.FolderOf(record.job.id()).ListCheckpoints(), response->mutable_checkpoints());
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status CancelJob(grpc::ServerContext*, const v1::JobName* request, v1::Job* response) override {
+    return Handle([&] { return Assign(queue_.Cancel(request->job()), response); });
+  }
+
+  grpc::Status ResumeJob(grpc::ServerContext*, const v1::ResumeJobRequest* request, v1::Job* response) override {
+    return Handle([&] { return Assign(mlctl::ResumeJob(*request, state_, queue_), response); });
+  }
+
+  grpc::Status DeleteJob(grpc::ServerContext*, const v1::JobName* request, v1::Job* response) override {
+    return Handle([&] { return Assign(queue_.Delete(request->job()), response); });
+  }
+
+  grpc::Status FetchResult(grpc::ServerContext*, const v1::FetchResultRequest* request,
+                           grpc::ServerWriter<v1::FetchResultResponse>* writer) override {
+    return Handle([&]() -> absl::Status {
+      ASSIGN_OR_RETURN(const JobRecord record, queue_.Find(request->job()));
+      ASSIGN_OR_RETURN(const Checkpoint checkpoint,
+                       OpenCheckpoint(record.job.id(), request->checkpoint(), state_, queue_));
+      v1::FetchResultResponse response;
+      const auto send = [&](std::string_view bytes) {
+        response.set_data(bytes);
+        return Write(*writer, response);
+      };
+      return WriteResult(state_, record, checkpoint, [&](std::string_view file, std::string_view bytes) {
+        response.set_file(file);
+        return bytes.empty() ? send(bytes) : ForEachChunk(bytes, send);
+      });
+    });
+  }
+
+  grpc::Status ListWorkers(grpc::ServerContext*, const v1::ListWorkersRequest*,
+                           v1::ListWorkersResponse* response) override {
+    MoveInto(queue_.fleet().List(), response->mutable_workers());
+    return grpc::Status::OK;
+  }
+
+  grpc::Status DrainWorker(grpc::ServerContext*, const v1::DrainWorkerRequest* request,
+                           v1::DrainWorkerResponse*) override {
+    return Handle([&] { return queue_.fleet().Drain(request->worker()); });
+  }
+
+ private:
+  // Calls `report` with the job now and, if it is to be followed, every so often until it has ended.
+  grpc::Status Follow(grpc::ServerContext& context, std::string name, bool follow,
+                      absl::FunctionRef<absl::Status(const v1::Job&)> report) {
+    return Handle([&]() -> absl::Status {
+      while (!context.IsCancelled()) {
+        ASSIGN_OR_RETURN(const JobRecord record, queue_.Find(name));
+        name = record.job.id();
+        RETURN_IF_ERROR(report(record.job));
+        if (!follow || HasEnded(record.job.state())) return absl::OkStatus();
+        queue_.AwaitEnd(name, kFollowEvery);
+      }
+      return absl::UnavailableError("the coordinator is stopping");
+    });
+  }
+
+  const StateFolder& state_;
+  JobQueue& queue_;
+  RateLimit submits_{kSubmitsPerSecond, kSubmitBurst};
+};
+
+}  // namespace
+
+std::unique_ptr<grpc::Service> MakeJobService(const StateFolder& state, JobQueue& queue) {
+  return std::make_unique<JobService>(state, queue);
+}
+
+}  // namespace mlctl

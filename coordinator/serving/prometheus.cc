@@ -1,0 +1,62 @@
+#include "coordinator/serving/prometheus.h"
+
+#include <prometheus/collectable.h>
+#include <prometheus/exposer.h>
+#include <prometheus/metric_family.h>
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+
+namespace mlctl {
+namespace {
+
+using prometheus::MetricFamily;
+using prometheus::MetricType;
+
+class Collector final : public prometheus::Collectable {
+ public:
+  explicit Collector(JobQueue& queue) : queue_(queue) {}
+
+  std::vector<MetricFamily> Collect() const override {
+    const std::vector<v1::Job> jobs = queue_.Unfinished();
+    std::vector<MetricFamily> families;
+    const auto of_cluster = [&](const char* name, const char* help, double value) {
+      families.emplace_back(name, help, MetricType::Gauge).metric.emplace_back().gauge.value = value;
+    };
+    const auto of_jobs = [&](const char* name, const char* help, MetricType type, auto value) {
+      MetricFamily& family = families.emplace_back(name, help, type);
+      for (const v1::Job& job : jobs) {
+        prometheus::ClientMetric& metric = family.metric.emplace_back();
+        metric.label = {{.name = "job_id", .value = job.id()}, {.name = "job_name", .value = job.name()}};
+        (type == MetricType::Counter ? metric.counter.value : metric.gauge.value) = value(job.progress());
+      }
+    };
+    of_cluster("mlctl_slots", "Slots of the workers that have joined.", queue_.fleet().capacity().slots);
+    of_cluster("mlctl_queued_jobs", "Jobs that wait for slots.",
+               std::ranges::count(jobs, v1::JOB_STATE_QUEUED, &v1::Job::state));
+    of_jobs("mlctl_job_steps_total", "Steps committed.", MetricType::Counter, std::mem_fn(&v1::Progress::step));
+    of_jobs("mlctl_job_rounds_total", "Rounds ended.", MetricType::Counter, std::mem_fn(&v1::Progress::rounds));
+    of_jobs("mlctl_job_loss", "Loss of the last step.", MetricType::Gauge, std::mem_fn(&v1::Progress::loss));
+    return families;
+  }
+
+ private:
+  JobQueue& queue_;
+};
+
+}  // namespace
+
+absl::StatusOr<PrometheusEndpoint> PrometheusEndpoint::Start(const std::string& address, JobQueue& queue) try {
+  PrometheusEndpoint endpoint;
+  endpoint.collector_ = std::make_shared<Collector>(queue);
+  endpoint.exposer_ = std::make_shared<prometheus::Exposer>(address);
+  endpoint.exposer_->RegisterCollectable(endpoint.collector_);
+  return endpoint;
+} catch (const std::exception&) {
+  return absl::UnavailableError(absl::StrCat("cannot listen on ", address, " for --http; is it in use?"));
+}
+
+int PrometheusEndpoint::port() const { return exposer_->GetListeningPorts().at(0); }
+
+}  // namespace mlctl

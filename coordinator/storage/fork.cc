@@ -1,0 +1,79 @@
+#include "coordinator/storage/fork.h"
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "core/training/optimizer_state.h"
+#include "core/training/round_engine.h"
+
+namespace mlctl {
+namespace {
+
+absl::Status CheckSameTensors(const Package& parent, const Package& child) {
+  const auto& entries = child.manifest().tensors();
+  if (entries.size() != parent.manifest().tensors_size()) {
+    return absl::InvalidArgumentError("the two models have different tensors");
+  }
+  for (int i = 0; i < entries.size(); ++i) {
+    const TensorView& ours = child.tensor(i);
+    const TensorView& theirs = parent.tensor(i);
+    if (ours.name != theirs.name || ours.dtype != theirs.dtype || ours.shape != theirs.shape ||
+        entries[i].role() != parent.manifest().tensors(i).role()) {
+      return absl::InvalidArgumentError(absl::StrCat("the two models differ at '", ours.name, "'"));
+    }
+    if (entries[i].role() == v1::ROLE_FIXED && !entries[i].keys().empty() && ours.bytes != theirs.bytes) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "'", ours.name, "' is not trained, and has other values in the two models; is the seed the same?"));
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status Fork(const StateFolder& state, const JobRecord& parent, const Checkpoint& from, JobRecord& child) {
+  const v1::JobSpec& spec = child.definition.spec();
+  ASSIGN_OR_RETURN(const auto parent_package, state.PackageOf(parent.definition));
+  ASSIGN_OR_RETURN(const auto package, state.PackageOf(child.definition));
+  RETURN_IF_ERROR(CheckSameTensors(*parent_package, *package));
+  if (OptimizerStateNames(spec.optimizer()) != OptimizerStateNames(parent.definition.spec().optimizer())) {
+    return absl::InvalidArgumentError("the two optimizers keep different state");
+  }
+  v1::Progress progress = from.progress;
+  if (spec.steps() <= progress.step()) {
+    return absl::InvalidArgumentError(absl::StrCat("it is at step ", progress.step(), ", and the new job ends at ",
+                                                   spec.steps(), "; give more with --set steps=…"));
+  }
+  progress.clear_best();
+  if (spec.strategy().SerializeAsString() != parent.definition.spec().strategy().SerializeAsString()) {
+    progress.set_threshold(spec.strategy().threshold());
+  }
+
+  std::vector<TensorView> tensors;
+  for (const auto& [name, tensor] : from.file.tensors()) {
+    if (!IsGuess(name)) tensors.push_back(tensor);
+  }
+  // Guesses that the parent lacks start as the committed weights.
+  const int window = WindowOf(spec, package->manifest());
+  for (const v1::ModelTensor& entry : package->manifest().tensors()) {
+    if (window == 1 || entry.role() != v1::ROLE_TRAINED) continue;
+    ASSIGN_OR_RETURN(TensorView guess, from.file.Find(CheckpointName(kModelSection, entry.name())));
+    for (int i = 1; i <= window; ++i) {
+      const std::string name = CheckpointName(GuessSection(i), entry.name());
+      guess = from.file.Find(name).value_or(guess);
+      tensors.emplace_back(guess).name = name;
+    }
+  }
+
+  const JobFolder folder = state.FolderOf(child.job.id());
+  RETURN_IF_ERROR(MakeFolder(folder.path()));
+  ASSIGN_OR_RETURN(AtomicFile metrics, AtomicFile::Create(folder.metrics()));
+  const auto append = [&](std::string_view lines) { return metrics.Append(lines); };
+  ASSIGN_OR_RETURN(const int64_t copied,
+                   state.FolderOf(parent.job.id()).ReadMetrics(0, progress.metrics_bytes(), append));
+  RETURN_IF_ERROR(metrics.Commit());
+  progress.set_metrics_bytes(copied);
+  *child.job.mutable_progress() = progress;
+  return WriteCheckpoint(folder.checkpoint(progress.step(), CheckpointKind::kPeriodic), progress, std::move(tensors));
+}
+
+}  // namespace mlctl

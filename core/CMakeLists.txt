@@ -1,0 +1,48 @@
+add_library(mlctl_core STATIC
+  checkpoint/checkpoint.cc
+  files/blob_store.cc
+  files/dtype.cc
+  files/package.cc
+  files/safetensors.cc
+  os/file.cc
+  os/machine.cc
+  os/process.cc
+  os/program.cc
+  os/secret.cc
+  spec/check.cc
+  spec/job_file.cc
+  spec/resolve.cc
+  spec/scalars.cc
+  spec/suggest.cc
+  spec/yaml_reader.cc
+  spec/yaml_writer.cc
+  training/batches.cc
+  training/layout.cc
+  training/round_engine.cc
+  training/schedule.cc
+  transport/endpoint.cc
+  transport/link.cc
+  transport/local_link.cc
+  transport/rpc.cc
+  transport/segment.cc
+  transport/stream_link.cc)
+set_source_files_properties(os/program.cc PROPERTIES COMPILE_DEFINITIONS MLCTL_VERSION="${PROJECT_VERSION}")
+
+# The allow-list of operators is compiled in, as one string.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS files/operators.txt)
+file(READ files/operators.txt OPERATORS)
+file(CONFIGURE OUTPUT operators.inc CONTENT "R\"list(@OPERATORS@)list\"\n" @ONLY)
+set_source_files_properties(files/package.cc PROPERTIES INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR})
+
+target_link_libraries(mlctl_core PUBLIC
+  mlctl_services
+  absl::check absl::crc32c absl::flat_hash_map absl::log absl::log_initialize absl::status_macros absl::statusor
+  absl::strings absl::synchronization absl::time
+  nlohmann_json::nlohmann_json OpenSSL::Crypto re2::re2 utf8_range::utf8_validity yaml-cpp::yaml-cpp)
+
+# What needs LibTorch. `mlctl` and the worker's agent leave it out, and so start at once.
+add_library(mlctl_tensors STATIC
+  training/aten.cc
+  training/parameter_server.cc
+  training/shard.cc)
+target_link_libraries(mlctl_tensors PUBLIC mlctl_core libtorch)

@@ -1,0 +1,75 @@
+#include "core/checkpoint/checkpoint.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "absl/crc/crc32c.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "google/protobuf/json/json.h"
+
+namespace mlctl {
+namespace {
+
+constexpr const char* kFormat = "mlctl.checkpoint";
+constexpr const char* kVersion = "1";
+constexpr std::string_view kGuessPrefix = "guess";
+
+// CRC-32C of the progress, then of each tensor's name, dtype, shape and bytes. They come sorted by name.
+template <class Tensors>
+std::string Checksum(std::string_view progress, const Tensors& tensors) {
+  absl::crc32c_t crc = absl::ComputeCrc32c(progress);
+  for (const TensorView& tensor : tensors) {
+    crc = absl::ExtendCrc32c(crc, absl::StrCat(tensor.name, " ", tensor.dtype, " ", absl::StrJoin(tensor.shape, ",")));
+    crc = absl::ExtendCrc32c(crc, tensor.bytes);
+  }
+  return absl::StrCat(absl::Hex(static_cast<uint32_t>(crc), absl::kZeroPad8));
+}
+
+}  // namespace
+
+std::string CheckpointName(std::string_view section, std::string_view name) { return absl::StrCat(section, "/", name); }
+
+std::string GuessSection(size_t index) { return absl::StrCat(kGuessPrefix, index); }
+bool IsGuess(std::string_view name) { return name.starts_with(kGuessPrefix); }
+
+absl::StatusOr<Checkpoint> Checkpoint::Open(const Path& path) {
+  absl::StatusOr<SafetensorsFile> file = SafetensorsFile::OpenAs(path, kFormat, kVersion);
+  if (absl::IsInvalidArgument(file.status())) return absl::DataLossError(file.status().message());
+  RETURN_IF_ERROR(file.status());
+  Checkpoint checkpoint{.file = *std::move(file), .progress = {}};
+  const std::string_view progress = checkpoint.file.metadata("progress");
+  if (Checksum(progress, std::views::values(checkpoint.file.tensors())) != checkpoint.file.metadata("checksum")) {
+    return absl::DataLossError(absl::StrCat(path.string(), " does not match its checksum"));
+  }
+  RETURN_IF_ERROR(google::protobuf::json::JsonStringToMessage(progress, &checkpoint.progress));
+  return checkpoint;
+}
+
+absl::StatusOr<std::vector<TensorView>> Checkpoint::StateDict(const Package& package) const {
+  std::vector<TensorView> tensors;
+  for (int i = 0; i < package.manifest().tensors_size(); ++i) {
+    const v1::ModelTensor& entry = package.manifest().tensors(i);
+    TensorView tensor = package.tensor(i);
+    if (entry.role() != v1::ROLE_FIXED) {
+      ASSIGN_OR_RETURN(tensor, file.Find(CheckpointName(kModelSection, entry.name())));
+    }
+    for (const std::string& key : entry.keys()) tensors.emplace_back(tensor).name = key;
+  }
+  return tensors;
+}
+
+absl::Status WriteCheckpoint(const Path& path, const v1::Progress& progress, std::vector<TensorView> tensors) {
+  std::string json;
+  RETURN_IF_ERROR(google::protobuf::json::MessageToJsonString(progress, &json));
+  std::ranges::sort(tensors, {}, &TensorView::name);
+  const Metadata metadata = {
+      {"format", kFormat}, {"version", kVersion}, {"progress", json}, {"checksum", Checksum(json, tensors)}};
+  ASSIGN_OR_RETURN(AtomicFile file, AtomicFile::Create(path));
+  RETURN_IF_ERROR(
+      WriteSafetensors(std::move(tensors), metadata, [&](std::string_view bytes) { return file.Append(bytes); }));
+  return file.Commit();
+}
+
+}  // namespace mlctl

@@ -1,0 +1,39 @@
+// A job's whole state at a round's boundary, as one safetensors file.
+//
+// Tensors are named "SECTION/NAME", where NAME is the package's. The sections are "model" (weights and
+// written buffers), one for each of the optimizer's states ("exp_avg"), and "guess1", "guess2" and so
+// on. The metadata has "format", "version", "progress" (the JSON of a `Progress`) and "checksum".
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "core/files/package.h"
+#include "core/files/safetensors.h"
+#include "mlctl/v1/job.pb.h"
+
+namespace mlctl {
+
+inline constexpr std::string_view kModelSection = "model";
+
+std::string CheckpointName(std::string_view section, std::string_view name);
+
+std::string GuessSection(size_t index);
+bool IsGuess(std::string_view name);
+
+struct Checkpoint {
+  // Fails with kDataLoss on a file that is not as it was written.
+  static absl::StatusOr<Checkpoint> Open(const Path& path);
+
+  // The module's `state_dict()`: these weights, with the package's fixed ones, under all their keys.
+  absl::StatusOr<std::vector<TensorView>> StateDict(const Package& package) const;
+
+  SafetensorsFile file;
+  v1::Progress progress;
+};
+
+absl::Status WriteCheckpoint(const Path& path, const v1::Progress& progress, std::vector<TensorView> tensors);
+
+}  // namespace mlctl

@@ -1,0 +1,85 @@
+#include "core/os/machine.h"
+
+#include <pwd.h>
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cmath>
+#include <cstdlib>
+#include <fstream>
+#include <vector>
+
+#include "absl/strings/strip.h"
+
+namespace mlctl {
+namespace {
+
+constexpr int kDefaultSlots = 8;
+
+// This process's cgroup (version 2) and those above it, each of which may set a limit.
+std::vector<Path> Cgroups() {
+  std::vector<Path> folders = {"/sys/fs/cgroup"};
+  std::ifstream file("/proc/self/cgroup");
+  for (std::string line; std::getline(file, line);) {
+    std::string_view name = line;
+    if (!absl::ConsumePrefix(&name, "0::/")) continue;
+    for (const Path& part : Path(name)) folders.push_back(folders.back() / part);
+  }
+  return folders;
+}
+
+Path XdgFolder(const char* variable, const Path& under_home) {
+  if (const char* folder = std::getenv(variable); folder != nullptr && *folder == '/') return Path(folder) / "mlctl";
+  const char* home = std::getenv("HOME");
+  if (home == nullptr) {
+    const passwd* user = getpwuid(getuid());
+    home = user != nullptr ? user->pw_dir : "/";
+  }
+  return home / under_home / "mlctl";
+}
+
+}  // namespace
+
+int UsableCores() {
+  cpu_set_t affinity;
+  int cores = sched_getaffinity(0, sizeof affinity, &affinity) == 0 ? CPU_COUNT(&affinity)
+                                                                    : static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN));
+  for (const Path& cgroup : Cgroups()) {
+    double quota = 0;
+    double period = 0;
+    if (std::ifstream(cgroup / "cpu.max") >> quota >> period) {
+      cores = std::min(cores, static_cast<int>(std::ceil(quota / period)));
+    }
+  }
+  return cores;
+}
+
+int64_t UsableMemory() {
+  int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  for (const Path& cgroup : Cgroups()) {
+    if (int64_t limit = 0; std::ifstream(cgroup / "memory.max") >> limit) bytes = std::min(bytes, limit);
+  }
+  return bytes;
+}
+
+int DefaultThreads() { return std::max(1, UsableCores() / kDefaultSlots); }
+
+std::string HostName() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+absl::Duration Uptime() { return absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch()); }
+
+Path InstalledFile(const Path& relative) {
+  return std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path() / relative;
+}
+
+Path UserCacheFolder() { return XdgFolder("XDG_CACHE_HOME", ".cache"); }
+Path UserStateFolder() { return XdgFolder("XDG_STATE_HOME", ".local/state"); }
+
+}  // namespace mlctl

@@ -1,0 +1,28 @@
+#include "core/training/aten.h"
+
+#include <ATen/ops/from_blob.h>
+
+#include "core/files/dtype.h"
+
+namespace mlctl {
+
+at::ScalarType ScalarTypeOf(std::string_view dtype) {
+  const absl::StatusOr<Dtype> known = FindDtype(dtype);
+  TORCH_CHECK(known.ok(), known.status().message());
+  return c10::getStringToDtypeMap().at(std::string(known->torch_name));
+}
+
+at::Tensor TensorAt(const void* data, const TensorView& like) {
+  return at::from_blob(const_cast<void*>(data), like.shape, ScalarTypeOf(like.dtype));
+}
+
+std::string MessageOf(const std::exception& error) {
+  const auto* own = dynamic_cast<const c10::Error*>(&error);
+  return own != nullptr ? own->what_without_backtrace() : error.what();
+}
+
+at::Tensor VectorAt(const void* data, int64_t elements) {
+  return at::from_blob(const_cast<void*>(data), {elements}, at::kFloat);
+}
+
+}  // namespace mlctl

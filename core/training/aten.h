@@ -1,0 +1,24 @@
+// Between mlctl's arrays and LibTorch's tensors.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <string_view>
+
+#include "core/files/safetensors.h"
+
+namespace mlctl {
+
+// Throws on a name that core/files/dtype.h does not have.
+at::ScalarType ScalarTypeOf(std::string_view dtype);
+
+// A tensor with the dtype and shape of `like` over memory that it does not own.
+at::Tensor TensorAt(const void* data, const TensorView& like);
+
+// Without LibTorch's stack trace.
+std::string MessageOf(const std::exception& error);
+
+// A float32 vector over memory that it does not own.
+at::Tensor VectorAt(const void* data, int64_t elements);
+
+}  // namespace mlctl

@@ -1,0 +1,64 @@
+// The link over a gRPC stream. Each end has its own copy of a segment, and publishing sends it in chunks.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <thread>
+#include <variant>
+
+#include "core/transport/limits.h"
+#include "core/transport/link.h"
+
+namespace mlctl {
+
+// A thread of its own writes, so that a slow peer holds up no sender.
+class StreamLink final : public Link {
+ public:
+  struct Stream {
+    std::function<bool(v1::Frame*)> read;
+    std::function<bool(const v1::Frame&)> write;
+    // Makes both fail.
+    std::function<void()> cancel;
+  };
+
+  // For a gRPC stream of either side, and its context.
+  template <class GrpcStream, class Context>
+  static Stream Over(GrpcStream& stream, Context& context) {
+    return {.read = [&stream](v1::Frame* frame) { return stream.Read(frame); },
+            .write = [&stream](const v1::Frame& frame) { return stream.Write(frame); },
+            .cancel = [&context] { context.TryCancel(); }};
+  }
+
+  StreamLink(End end, Stream stream, size_t chunk_bytes = kChunkBytes);
+  ~StreamLink() override { Detach(); }
+
+  void Send(v1::Frame frame) override { Enqueue(std::move(frame)); }
+  void Publish(std::shared_ptr<Segment> segment) override { Enqueue(std::move(segment)); }
+  void Close() override;
+  bool shares_memory() const override { return false; }
+
+  // Closes the link, and returns once nothing but `Receive` could touch the stream again.
+  void Detach();
+
+ protected:
+  void Offer(v1::Frame frame, const Segment& /*segment*/) override { Enqueue(std::move(frame)); }
+  absl::Status Read(v1::Frame& frame, Fd& attached) override;
+
+ private:
+  using Item = std::variant<v1::Frame, std::shared_ptr<Segment>>;
+
+  void Enqueue(Item item);
+  void WriteUntilClosed();
+  bool Write(const Item& item) const;
+  bool HasWork() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(queue_mutex_) { return closed_ || !queue_.empty(); }
+
+  const Stream stream_;
+  const size_t chunk_bytes_;
+  absl::Mutex queue_mutex_;
+  // Short, since an executor has one task at a time.
+  std::deque<Item> queue_ ABSL_GUARDED_BY(queue_mutex_);
+  bool closed_ ABSL_GUARDED_BY(queue_mutex_) = false;
+  std::thread writer_;
+};
+
+}  // namespace mlctl

@@ -1,0 +1,206 @@
+#include "worker/agent/agent.h"
+
+#include <algorithm>
+#include <csignal>
+#include <optional>
+#include <vector>
+
+#include "absl/log/log.h"
+#include "absl/strings/str_cat.h"
+#include "core/os/machine.h"
+#include "core/os/program.h"
+#include "worker/agent/session.h"
+#include "worker/setup.h"
+
+namespace mlctl {
+namespace {
+
+constexpr absl::Duration kRejoinAfter = absl::Milliseconds(100);
+// So that an executor which dies at once is not started in a tight loop.
+constexpr absl::Duration kShortestLife = absl::Milliseconds(500);
+// Within the 30 seconds that Kubernetes and Slurm allow by default.
+constexpr absl::Duration kDrainTimeout = absl::Seconds(25);
+
+struct Slot {
+  std::optional<Process> executor;
+  // Open until the executor has been told its setup.
+  Fd setup;
+  int64_t incarnation = 0;
+  absl::Duration started = -absl::InfiniteDuration();
+  // Whether its end is expected.
+  bool stopped = false;
+};
+
+bool IsFinal(const absl::Status& status) {
+  return absl::IsUnauthenticated(status) || absl::IsFailedPrecondition(status) || absl::IsInvalidArgument(status);
+}
+
+class Agent {
+ public:
+  explicit Agent(const AgentOptions& options) : options_(options), slots_(options.slots) {
+    offer_.set_name(options.name);
+    offer_.set_slots(options.slots);
+    offer_.set_threads(options.threads);
+    offer_.set_version(Version());
+  }
+
+  absl::Status Run() {
+    RETURN_IF_ERROR(ConnectToCoordinator(options_.config, options_.coordinator).status());
+    while (!Drained()) {
+      if (!session_ && !draining() && Uptime() >= rejoin_at_) Join();
+      for (int index = 0; index < options_.slots; ++index) RETURN_IF_ERROR(Tend(index));
+      if (Drained()) break;
+      AwaitEvent();
+      if (session_) RETURN_IF_ERROR(TakeNews());
+    }
+    LOG(INFO) << "drained";
+    return absl::OkStatus();
+  }
+
+ private:
+  bool draining() const { return drain_deadline_ != absl::InfiniteDuration(); }
+  bool Drained() const {
+    const auto busy = [](const Slot& slot) { return slot.executor.has_value(); };
+    return draining() && (Uptime() >= drain_deadline_ || std::ranges::none_of(slots_, busy));
+  }
+
+  void Join() {
+    const absl::StatusOr<Connection> connection = ConnectToCoordinator(options_.config, options_.coordinator);
+    if (connection.ok()) {
+      address_ = connection->address();
+      session_.emplace(*connection, offer_);
+    } else {
+      Disconnected(connection.status());
+    }
+  }
+
+  void Disconnected(const absl::Status& why) {
+    LOG_IF(WARNING, !std::exchange(warned_, true))
+        << "cannot reach the coordinator at " << address_ << ", and keeps trying: " << why.message();
+    session_.reset();
+    welcome_.reset();
+    rejoin_at_ = Uptime() + kRejoinAfter;
+    for (Slot& slot : slots_) {
+      if (!slot.setup) Stop(slot, SIGKILL);
+    }
+  }
+
+  static void Stop(Slot& slot, int signal) {
+    slot.stopped = true;
+    if (slot.executor) slot.executor->Signal(signal);
+  }
+
+  // A second request does not wait for the tasks in hand.
+  void Drain() {
+    LOG(INFO) << "draining";
+    drain_deadline_ = Uptime() + (draining() ? absl::ZeroDuration() : kDrainTimeout);
+    for (Slot& slot : slots_) Stop(slot, slot.setup ? SIGKILL : SIGTERM);
+  }
+
+  // Reaps the slot's executor if it has ended, starts the next, and tells it its setup.
+  absl::Status Tend(int index) {
+    Slot& slot = slots_[index];
+    if (slot.executor && slot.executor->Wait(absl::ZeroDuration())) {
+      if (!slot.stopped && !slot.executor->succeeded()) ReportCrash(index, slot.executor->DescribeExit());
+      slot.executor.reset();
+    }
+    if (!slot.executor && !draining() && Uptime() >= slot.started + kShortestLife) RETURN_IF_ERROR(Start(slot));
+    if (slot.executor && slot.setup && welcome_) SendSetup(index);
+    return absl::OkStatus();
+  }
+
+  static absl::Status Start(Slot& slot) {
+    ASSIGN_OR_RETURN(auto ends, SocketPair());
+    ASSIGN_OR_RETURN(Process executor, Process::Start({.arguments = {InstalledFile("bin/mlctl-executor")},
+                                                       .descriptors = {{kSetupFd, ends.second.get()}}}));
+    slot.executor.emplace(std::move(executor));
+    slot.setup = std::move(ends.first);
+    ++slot.incarnation;
+    slot.started = Uptime();
+    slot.stopped = false;
+    return absl::OkStatus();
+  }
+
+  void SendSetup(int index) {
+    Slot& slot = slots_[index];
+    v1::ExecutorSetup setup;
+    setup.mutable_hello()->set_ticket(welcome_->ticket());
+    setup.mutable_hello()->set_slot(index);
+    setup.mutable_hello()->set_incarnation(slot.incarnation);
+    if (options_.shared_memory) *setup.mutable_welcome() = *welcome_;
+    setup.set_config(options_.config.string());
+    setup.set_coordinator(options_.coordinator);
+    setup.set_cache_folder(options_.cache_folder.string());
+    // If this fails the executor is dead, and is reaped next.
+    WriteAll(slot.setup, setup.SerializeAsString(), "the executor").IgnoreError();
+    slot.setup = Fd();
+  }
+
+  void ReportCrash(int index, const std::string& cause) {
+    LOG(WARNING) << "the executor of slot " << index << " " << cause;
+    v1::JoinRequest request;
+    request.mutable_crash()->set_slot(index);
+    request.mutable_crash()->set_cause(cause);
+    if (session_) session_->Send(request);
+  }
+
+  void AwaitEvent() {
+    std::vector<int> fds = {signals_.get()};
+    absl::Duration deadline = drain_deadline_;
+    if (session_) {
+      fds.push_back(session_->fd());
+    } else if (!draining()) {
+      deadline = rejoin_at_;
+    }
+    for (const Slot& slot : slots_) {
+      if (slot.executor) {
+        fds.push_back(slot.executor->exit_fd().get());
+      } else if (!draining()) {
+        deadline = std::min(deadline, slot.started + kShortestLife);
+      }
+    }
+    if (AwaitReadable(fds, deadline - Uptime()) == 0) {
+      TakeStopSignal(signals_);
+      Drain();
+    }
+  }
+
+  absl::Status TakeNews() {
+    const Session::News news = session_->TakeNews();
+    for (const v1::JoinResponse& order : news.orders) {
+      if (order.has_welcome()) {
+        welcome_ = order.welcome();
+        warned_ = false;
+        LOG(INFO) << "joined " << address_ << " with " << options_.slots << " slots of " << options_.threads
+                  << " threads";
+      } else if (order.has_drain() && !draining()) {
+        Drain();
+      } else if (const int index = order.stop().slot(); order.has_stop() && index >= 0 && index < options_.slots &&
+                                                        slots_[index].incarnation == order.stop().incarnation()) {
+        Stop(slots_[index], SIGKILL);
+      }
+    }
+    if (!news.end) return absl::OkStatus();
+    if (IsFinal(*news.end)) return *news.end;
+    Disconnected(*news.end);
+    return absl::OkStatus();
+  }
+
+  const Fd signals_ = CatchStopSignals();
+  const AgentOptions& options_;
+  v1::JoinRequest::Offer offer_;
+  std::vector<Slot> slots_;
+  std::string address_;
+  std::optional<Session> session_;
+  std::optional<v1::JoinResponse::Welcome> welcome_;
+  absl::Duration rejoin_at_;
+  absl::Duration drain_deadline_ = absl::InfiniteDuration();
+  // Whether the log says that the coordinator is out of reach.
+  bool warned_ = false;
+};
+
+}  // namespace
+
+absl::Status RunAgent(const AgentOptions& options) { return Agent(options).Run(); }
+
+}  // namespace mlctl

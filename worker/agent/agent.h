@@ -1,0 +1,27 @@
+// Keeps a machine in the cluster: joins, joins again, and keeps an executor alive in each slot. It is
+// not on a step's path.
+#pragma once
+
+#include <string>
+
+#include "absl/status/status.h"
+#include "core/os/file.h"
+
+namespace mlctl {
+
+struct AgentOptions {
+  Path config;
+  // Replaces the address in `config`.
+  std::string coordinator;
+  std::string name;
+  int slots = 0;
+  int threads = 0;
+  bool shared_memory = true;
+  Path cache_folder;
+};
+
+// Returns once the worker has drained, on a signal or on the coordinator's order. Fails on what trying
+// again would not mend, such as a wrong token.
+absl::Status RunAgent(const AgentOptions& options);
+
+}  // namespace mlctl

@@ -1,0 +1,149 @@
+#include "worker/graph/interpreter.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/scalar_tensor.h>
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "core/training/aten.h"
+#include "worker/graph/arguments.h"
+#include "worker/graph/autocast.h"
+#include "worker/graph/builtins.h"
+
+namespace mlctl {
+namespace {
+
+[[noreturn]] void Blame(const v1::Node& node, const std::exception& error) {
+  throw std::runtime_error(absl::StrCat(node.source(), node.source().empty() ? "" : ": ", node.op(), node.builtin(),
+                                        ": ", MessageOf(error)));
+}
+
+double NumberOf(const c10::IValue& value) {
+  return value.isTensor() ? value.toTensor().item<double>() : value.toScalar().toDouble();
+}
+
+}  // namespace
+
+// One node, ready to run.
+class Interpreter::Instruction {
+ public:
+  explicit Instruction(const v1::Node& node) : node_(node) {
+    if (!node.autocast().empty()) autocast_ = ScalarTypeOf(node.autocast());
+    if (node.has_op()) {
+      BindOperator();
+    } else if (node.has_builtin()) {
+      builtin_ = FindBuiltin(node.builtin());
+      for (const v1::Argument& argument : node.args()) Bind(argument, nullptr);
+    }
+  }
+
+  void FreeAfter(int value) { last_uses_.push_back(value); }
+
+  void Run(const Inputs& inputs, std::vector<c10::IValue>& values) const {
+    try {
+      values.push_back(Evaluate(inputs, values));
+    } catch (const std::exception& error) {
+      Blame(node_, error);
+    }
+    for (const int value : last_uses_) values[value] = {};
+  }
+
+ private:
+  // An argument that depends on other nodes.
+  struct Variable {
+    size_t position;
+    const v1::Argument* argument;
+    const c10::Argument* parameter;
+  };
+
+  void BindOperator() {
+    const auto [name, overload] = std::pair<std::string, std::string>(absl::StrSplit(node_.op(), '.'));
+    operator_ = c10::Dispatcher::singleton().findSchema({name, overload});
+    TORCH_CHECK(operator_, "this worker's LibTorch has no such operator; export with the PyTorch version that it has");
+    int bound = 0;
+    for (const c10::Argument& parameter : operator_->schema().arguments()) {
+      const auto given = std::ranges::find(node_.args(), parameter.name(), &v1::Argument::name);
+      if (given != node_.args().end()) {
+        Bind(*given, &parameter);
+        ++bound;
+      } else {
+        TORCH_CHECK(parameter.default_value(), "the argument '", parameter.name(), "' is missing");
+        constants_.push_back(*parameter.default_value());
+      }
+    }
+    TORCH_CHECK(bound == node_.args_size(), "it is given arguments that ", operator_->schema(), " does not take");
+  }
+
+  void Bind(const v1::Argument& argument, const c10::Argument* parameter) {
+    bool variable = false;
+    ForEachUse(argument, [&](int) { variable = true; });
+    if (variable) variables_.push_back({.position = constants_.size(), .argument = &argument, .parameter = parameter});
+    constants_.push_back(variable ? c10::IValue() : EvaluateArgument(argument, parameter, {}));
+  }
+
+  c10::IValue Evaluate(const Inputs& inputs, std::span<const c10::IValue> values) const {
+    if (node_.has_tensor()) return inputs.tensors[node_.tensor()];
+    if (node_.has_input()) return inputs.columns[node_.input()];
+    if (node_.has_counter()) {
+      return at::scalar_tensor(node_.counter() == v1::COUNTER_STEP ? inputs.step : inputs.total_steps, at::kLong);
+    }
+    torch::jit::Stack stack = constants_;
+    for (const Variable& variable : variables_) {
+      stack[variable.position] = EvaluateArgument(*variable.argument, variable.parameter, values);
+    }
+    if (!operator_) return builtin_(stack);
+
+    const c10::AutoGradMode grad_mode(c10::GradMode::is_enabled() && !node_.no_grad());
+    const Autocast autocast(autocast_);
+    operator_->callBoxed(stack);
+    if (stack.size() > 1) return c10::ivalue::Tuple::create(std::move(stack));
+    return stack.empty() ? c10::IValue() : std::move(stack[0]);
+  }
+
+  const v1::Node& node_;
+  std::optional<c10::OperatorHandle> operator_;
+  Builtin builtin_;
+  std::optional<at::ScalarType> autocast_;
+  // The arguments, with gaps for the variables.
+  torch::jit::Stack constants_;
+  std::vector<Variable> variables_;
+  std::vector<int> last_uses_;
+};
+
+Interpreter::Interpreter(const v1::Graph& graph) : graph_(graph) {
+  const int size = graph.nodes_size();
+  std::vector<int> last_use(size);
+  for (int i = 0; i < size; ++i) {
+    try {
+      instructions_.emplace_back(graph.nodes(i));
+    } catch (const std::exception& error) {
+      Blame(graph.nodes(i), error);
+    }
+    last_use[i] = i;
+    for (const v1::Argument& argument : graph.nodes(i).args())
+      ForEachUse(argument, [&](int used) { last_use[used] = i; });
+  }
+  last_use[graph.loss()] = size;
+  if (graph.has_count()) last_use[graph.count()] = size;
+  for (const v1::Metric& metric : graph.metrics()) last_use[metric.node()] = size;
+  for (int i = 0; i < size; ++i) {
+    if (last_use[i] < size) instructions_[last_use[i]].FreeAfter(i);
+  }
+}
+
+Interpreter::Interpreter(Interpreter&&) noexcept = default;
+Interpreter::~Interpreter() = default;
+
+Interpreter::Outputs Interpreter::Run(const Inputs& inputs) {
+  std::vector<c10::IValue> values;
+  values.reserve(instructions_.size());
+  for (const Instruction& instruction : instructions_) instruction.Run(inputs, values);
+  Outputs outputs{.loss = values[graph_.loss()].toTensor(), .count = std::nullopt, .metrics = {}};
+  if (graph_.has_count()) outputs.count = NumberOf(values[graph_.count()]);
+  for (const v1::Metric& metric : graph_.metrics()) outputs.metrics.push_back(NumberOf(values[metric.node()]));
+  return outputs;
+}
+
+}  // namespace mlctl
