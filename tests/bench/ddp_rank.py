@@ -5,6 +5,7 @@ faster memory layout. speed.py adds the allocator's settings, which have to be t
 """
 
 import argparse
+import os
 import time
 from collections.abc import Iterator
 
@@ -49,8 +50,10 @@ def main() -> None:
     ends[-1] = time.perf_counter()  # The broadcast is no part of a step.
     ends += [next(steps) for _ in range(timing.STRETCHES * stretch)]
     if dist.get_rank() == 0:
-        print(timing.median_step_seconds(ends, stretch))
-    dist.destroy_process_group()
+        print(timing.median_step_seconds(ends, stretch), flush=True)
+    dist.barrier()
+    # Gloo's threads sometimes abort a process that tears them down.
+    os._exit(0)
 
 
 if __name__ == "__main__":
