@@ -182,7 +182,7 @@ def capture(eager: Eager) -> Capture:
         where = f"at {line} " if line else ""
         raise ExportError(
             f"the model hard-codes its batch size: {where}forward uses the number of rows as a plain Python number, "
-            f"as a loop over rows, int() or a fixed shape does. {BATCH_SIZE_ADVICE}"
+            f"as a loop over rows, int(), math.sqrt() or a fixed shape does. {BATCH_SIZE_ADVICE}"
         )
     return Capture(program, outputs, reassigned, _guards(sizes))
 

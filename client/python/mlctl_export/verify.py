@@ -37,7 +37,9 @@ def other_weights(model: Model, eager_pass: Outcome, additive: bool) -> State:
 
 def norm(tensor: torch.Tensor) -> float:
     """Of the finite elements."""
-    result = float(torch.linalg.vector_norm(tensor if tensor.is_floating_point() else tensor.abs().double()))
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        tensor = tensor.double()
+    result = float(torch.linalg.vector_norm(tensor))
     return (
         result if math.isfinite(result) else float(torch.linalg.vector_norm(tensor[tensor.isfinite()].abs().double()))
     )
