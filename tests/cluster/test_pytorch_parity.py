@@ -79,7 +79,14 @@ def test_dropout_and_batch_norm_match_and_validation_runs_in_eval_mode(training_
         assert line["val_loss"] == pytest.approx(expected, rel=1e-4)
 
 
-def test_a_buffer_that_forward_rewrites_matches(training_cluster):
+def test_eval_modules_keep_their_statistics(training_cluster):
+    spec = job("Noisy")
+    spec["model"]["eval_modules"] = ["body.1"]
+    result, _ = train_beside_pytorch(training_cluster, spec)
+    assert not load(spec, result).body[1].running_mean.any()
+
+
+def test_buffers_that_forward_rewrites_match(training_cluster):
     train_beside_pytorch(training_cluster, job("Centred"))
 
 

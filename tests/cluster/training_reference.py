@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
-from torch.nn.utils import clip_grad_norm_, parameters_to_vector
+from torch.nn.utils import clip_grad_norm_
 from torch.utils.data import default_collate
 
 from cluster_harness import HERE
@@ -51,7 +51,7 @@ def forward(model, items):
 
 
 def vector(model):
-    return parameters_to_vector(model.parameters()).detach()
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
 
 
 def seed_of(step):
@@ -142,6 +142,4 @@ class Reference:
     def error_of(self, result):
         """How far the result's weights are from these, as a part of the distance that these have travelled."""
         ours = vector(self.model)
-        error = float((vector(load(self.spec, result)) - ours).norm() / (ours - self.start).norm())
-        print(f"relative error {error:.2g}")
-        return error
+        return float((vector(load(self.spec, result)) - ours).norm() / (ours - self.start).norm())

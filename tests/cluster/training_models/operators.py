@@ -15,7 +15,7 @@ def pictures():
 class Vision(nn.Module):
     def __init__(self):
         super().__init__()
-        self.stem = nn.Conv2d(3, 4, 3, padding="same", padding_mode="reflect")
+        self.stem = nn.Conv2d(3, 4, 3, padding="same", padding_mode="reflect").to(memory_format=torch.channels_last)
         self.norm = nn.GroupNorm(2, 4)
         self.depthwise = nn.Conv2d(4, 4, 3, padding=2, dilation=2, groups=4)
         self.up = nn.ConvTranspose2d(4, 4, 2, stride=2)
@@ -68,6 +68,7 @@ class Sequence(nn.Module):
         self.encoder = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.1, activation="gelu", batch_first=True)
         self.qkv = nn.Linear(8, 24)
         self.norm = nn.RMSNorm(8)
+        self.experts = nn.ModuleList(nn.Linear(8, 8) for _ in range(2))
         self.head = nn.Linear(40, 1)
 
     def forward(self, tokens, mask, score, length):
@@ -85,9 +86,12 @@ class Sequence(nn.Module):
         x[:, 0, :2] = 0.25
         x[~mask] = 0.0
         last = x[torch.arange(rows), length - 1]
+        for parity, expert in enumerate(self.experts):
+            (chosen,) = torch.where(length % 2 == parity)
+            last = last.index_add(0, chosen, expert(last[chosen]))
         best = x.topk(2, dim=1).values.sum(1) + x[:, torch.tensor([0, 2])].cumsum(1)[:, -1]
         middle = x.gather(1, torch.div(length, 2, rounding_mode="floor")[:, None, None].expand(-1, 1, 8)).squeeze(1)
         features = torch.cat([last, best, middle, hidden[-1], cell.permute(1, 0, 2).reshape(rows, -1)], 1)
         errors = (self.head(features)[:, 0].double() - score) ** 2
-        selected = x[mask].square().sum() / rows
+        selected = x[mask].square().sum() / rows**0.5 / torch.tensor(rows).sqrt()
         return errors.sum().float() / rows + selected / 100

@@ -36,18 +36,20 @@ class Noisy(nn.Module):
 
 
 class Centred(nn.Module):
-    """Reads a buffer that the step before has rewritten."""
+    """Reads buffers that the step before has rewritten."""
 
     def __init__(self):
         super().__init__()
         self.body, self.head = nn.Linear(6, 16), nn.Linear(16, 3)
         self.register_buffer("centre", torch.zeros(16))
+        self.register_buffer("started", torch.tensor(False))
 
     def forward(self, x, y):
         features = self.body(x).tanh()
         loss = F.cross_entropy(self.head(features - self.centre), y)
         if self.training:
-            self.centre = 0.5 * self.centre + 0.5 * features.detach().mean(0)
+            self.centre = self.centre.lerp(features.detach().mean(0), torch.where(self.started, 0.5, 1.0))
+            self.started.fill_(True)
         return loss
 
 
