@@ -77,7 +77,7 @@ def test_an_export_is_reused_until_something_that_it_read_changes(folder):
     assert "exporting" not in check(folder).stderr
     for path in folder.iterdir():
         path.touch()
-    assert "exporting" not in check(folder, UNRELATED="1").stderr
+    assert "exporting" not in check(folder, UNRELATED="1", TORCHINDUCTOR_CACHE_DIR=folder.parent / "inductor").stderr
 
     with edited(folder / "sizes.py", b"1", b"2"):
         assert "now (2, 1, 1)" in check(folder, ok=False).stderr

@@ -25,6 +25,8 @@ _ORDINARY_FOLDERS = ("/dev/shm/", "/run/user/", "/run/media/")
 _OWN_VARIABLES = frozenset({"MLCTL_OPEN_LOG", "LD_PRELOAD", "PYTHONDONTWRITEBYTECODE"})
 # Libraries read these to draw progress bars, and they differ from one shell to the next.
 _SHELL_VARIABLES = frozenset({"_", "PWD", "OLDPWD", "SHLVL", "TERM", "COLORTERM", "COLUMNS", "LINES", "TMPDIR"})
+# PyTorch sets this in any process that has made an optimizer, so it depends on who starts mlctl. Nothing is compiled.
+_INDUCTOR_FOLDER = "TORCHINDUCTOR_CACHE_DIR"
 # Modules that read the environment on behalf of their caller.
 _ENVIRONMENT_READERS = frozenset({"os", "collections.abc", "_collections_abc", "posixpath", "pathlib", "copy"})
 _PATH_MODULES = frozenset({"os", "genericpath", "posixpath", "pathlib"})
@@ -87,7 +89,7 @@ class Recorder:
                     dependencies.append({kind: path})
                 elif os.path.exists(path):
                     dependencies.append({kind: path, "written": True})
-        dependencies += [{"variable": name} for name in sorted(self._variables - _OWN_VARIABLES)]
+        dependencies += [{"variable": name} for name in sorted(self._variables - _OWN_VARIABLES - {_INDUCTOR_FOLDER})]
         return dependencies, sorted(path for path in imported if path.endswith(".py") and is_user_file(path))
 
     def _add(self, paths: set[str], path: Any) -> None:
