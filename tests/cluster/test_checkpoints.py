@@ -2,7 +2,6 @@
 
 import pytest
 
-from cluster_harness import until
 from service_harness import STEPS_PER_EPOCH, Service, assert_same_run, edit_metadata, small_job
 
 EVERY_FOUR = {"every_steps": 4, "keep": 10}
@@ -124,10 +123,19 @@ def test_a_checkpoint_of_a_newer_format_is_refused_and_left_alone(service):
     path = service.checkpoint_file(job, 8)
     newer = edit_metadata(path.read_bytes(), lambda metadata: metadata.update(version="999"))
     path.write_bytes(newer)
-    assert "format version 999" in service.mlctl("fetch", job, "--output", service.folder / "none", ok=False).stderr
-    service.mlctl("resume", job, "--set", "steps=12")
-    status = until(lambda: (s := service.status(job))["state"] not in ("queued", "running") and s, "the job to end")
-    assert status["state"] == "failed"
-    assert "format version 999" in status["reason"]
-    assert "upgrade mlctl" in status["reason"]
+    for command in (["fetch", job, "--output", service.folder / "none"], ["resume", job, "--set", "steps=12"]):
+        refusal = service.mlctl(*command, ok=False)
+        assert "format version 999" in refusal.stderr
+        assert "upgrade mlctl" in refusal.stderr
     assert path.read_bytes() == newer
+
+
+def test_a_queued_job_fails_rather_than_fall_back_from_a_newer_format(service):
+    job = service.submit(small_job(8, checkpoint=EVERY_FOUR), "--wait")
+    blocker = service.submit(small_job(slots={"min": 2}))
+    service.mlctl("resume", job, "--set", "steps=12")
+    path = service.checkpoint_file(job, 8)
+    path.write_bytes(edit_metadata(path.read_bytes(), lambda metadata: metadata.update(version="999")))
+    service.cancel(blocker)
+    assert "format version 999" in service.mlctl("wait", job, ok=False).stderr
+    assert service.saved_steps(job) == [4, 8]

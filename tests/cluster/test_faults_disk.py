@@ -11,7 +11,7 @@ import pytest
 from cluster_harness import until
 from service_harness import WIDE_MODEL, Service, assert_same_run, freeze, small_job
 
-MOUNT = 'mount -t tmpfs -o size=16m tmpfs "$0" && echo mounted && read -r _'
+MOUNT = 'mount -t tmpfs -o size=64m tmpfs "$0" && echo mounted && read -r _'
 
 
 class SmallDisk(Service):
@@ -104,8 +104,8 @@ def test_a_job_that_ends_on_a_full_disk_succeeds_only_once_it_is_saved(service):
 def test_a_submit_that_does_not_fit_is_refused_and_leaves_nothing(service):
     kept = service.submit(small_job())
     blobs = set(os.listdir(service.state / "blobs"))
-    assert "does not fit" in service.mlctl("submit", service.job_file(small_job(model=WIDE_MODEL)), ok=False).stderr
     service.fill()
+    assert "does not fit" in service.mlctl("submit", service.job_file(small_job(model=WIDE_MODEL)), ok=False).stderr
     assert "disk is full" in service.mlctl("submit", service.job_file(small_job()), ok=False).stderr
     assert set(os.listdir(service.state / "blobs")) == blobs
     service.make_room()

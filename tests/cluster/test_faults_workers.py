@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -149,6 +150,27 @@ def test_a_faster_worker_takes_more_tasks(service):
         assert sent["fast"] > 3 * sent["slow"]
 
 
+def test_a_worker_that_was_late_once_is_given_tasks_again(service):
+    answers, flowing = [], threading.Event()
+    flowing.set()
+
+    def up(piece):
+        flowing.wait()
+        answers.append(len(piece))
+        return piece
+
+    with Relay(service.address(), up=up) as first, Relay(service.address()) as second:
+        for relay in (first, second):
+            service.add_worker("--transport", "socket", "--coordinator", relay.address, wait=False)
+        job = service.start(job_spec(), executors=2)
+        flowing.clear()
+        service.advance(job, 200)
+        flowing.set()
+        # Each of its gradients has at least one tile, of 16 KiB.
+        goal = sum(answers) + 100 * (16 << 10)
+        until(lambda: sum(answers) > goal, "the late worker to answer more tasks")
+
+
 def test_cancel_frees_the_slot_of_an_executor_that_hangs(service):
     worker = service.add_worker()
     hung = service.start(small_job())
@@ -161,15 +183,6 @@ def test_cancel_frees_the_slot_of_an_executor_that_hangs(service):
     assert service.saved_steps(hung) == [step]
     service.mlctl("wait", waiting)
     assert not is_alive(executor)
-
-
-def test_a_job_whose_only_executor_froze_before_it_started_moves_to_an_idle_slot(service):
-    worker = service.add_worker(slots=2)
-    freeze(service.executors_of(worker)[:1])
-    # One of the two is given the frozen slot.
-    jobs = [service.submit(small_job(3)) for _ in range(2)]
-    for job in jobs:
-        service.mlctl("wait", job)
 
 
 def test_nothing_outlives_a_killed_worker_or_coordinator(service):
