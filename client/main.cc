@@ -6,7 +6,7 @@
 #include "client/commands/commands.h"
 #include "client/display/text.h"
 #include "core/os/program.h"
-#include "core/spec/suggest.h"
+#include "core/text/suggest.h"
 
 namespace mlctl {
 namespace {
@@ -22,11 +22,15 @@ class CommandLine {
         ->type_name("FILE")
         ->envname("MLCTL_CONFIG");
     app_.fallthrough()->require_subcommand(0, 1);
-    app_.footer("ID is a job's id, the start of one, or its name. `mlctl COMMAND --help` lists a command's options.");
+    app_.failure_message([](const CLI::App*, const CLI::Error& error) {
+      return std::string("mlctl: ") + error.what() + "; see --help\n";
+    });
     AddTraining();
     AddReports();
     AddControls();
     AddCluster();
+    // Last, or every command would inherit it.
+    app_.footer("`mlctl COMMAND --help` lists a command's options.");
   }
 
   int Run(int argc, char** argv) {
@@ -34,7 +38,11 @@ class CommandLine {
       std::cerr << "mlctl: there is no command '" << argv[1] << "'; " << Suggest(argv[1], CommandNames()) << '\n';
       return 2;
     }
-    CLI11_PARSE(app_, argc, argv);
+    try {
+      app_.parse(argc, argv);
+    } catch (const CLI::ParseError& error) {
+      return app_.exit(error) == 0 ? 0 : 2;
+    }
     if (!action_) {
       std::cerr << app_.help();
       return 2;
@@ -91,11 +99,15 @@ class CommandLine {
 
   CLI::App& WithWorkers(CLI::App& command) {
     LocalClusterOptions& cluster = arguments_.cluster;
-    command.add_option("--workers", cluster.workers, "Workers to start [cores / threads]")->check(CLI::Range(1, 1024));
+    command.add_option("--workers", cluster.workers, "Workers to start [cores / threads]")
+        ->check(CLI::Range(1, 1024))
+        ->option_text("N");
     command.add_option("--threads", cluster.threads, "Threads of each [cores / 8, at least 1]")
-        ->check(CLI::Range(1, 1024));
+        ->check(CLI::Range(1, 1024))
+        ->option_text("N");
     command.add_option("--transport", cluster.transport, "auto shares memory; socket sends tensors over gRPC")
-        ->check(CLI::IsMember({"auto", "socket"}));
+        ->check(CLI::IsMember({"auto", "socket"}))
+        ->option_text("auto|socket");
     return command;
   }
 
@@ -127,7 +139,8 @@ class CommandLine {
     group_ = "Watching";
     WithJson(Add("list", "List jobs, newest first", commands::List))
         .add_option("-n,--limit", arguments_.limit, "Only this many")
-        ->check(CLI::PositiveNumber);
+        ->check(CLI::PositiveNumber)
+        ->option_text("N");
     WithJson(AddForJob("status", "Show a job's state and progress", commands::Status));
     WithJson(AddForJob("watch", "Show a job's progress until it ends", commands::Watch));
     WithJson(AddForJob("wait", "Wait for a job to end, and exit 0 only on success", commands::Wait));

@@ -18,6 +18,7 @@
 #include "core/os/process.h"
 #include "core/os/program.h"
 #include "core/training/parameter_server.h"
+#include "core/transport/limits.h"
 #include "core/transport/rpc.h"
 
 namespace mlctl {
@@ -57,6 +58,7 @@ absl::Status Serve(const Options& options) {
   grpc::ServerBuilder builder;
   for (const auto& [name, value] : SharedChannelArguments()) builder.AddChannelArgument(name, value);
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
   builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMaxCalls));
   int port = 0;
   builder.AddListeningPort(options.access.listen, access.Credentials(), &port);

@@ -13,9 +13,9 @@ add_library(mlctl_core STATIC
   spec/job_file.cc
   spec/resolve.cc
   spec/scalars.cc
-  spec/suggest.cc
   spec/yaml_reader.cc
   spec/yaml_writer.cc
+  text/suggest.cc
   training/batches.cc
   training/layout.cc
   training/round_engine.cc

@@ -11,7 +11,9 @@ add_library(mlctl_executor STATIC
   graph/arguments.cc
   graph/autocast.cc
   graph/builtins.cc
-  graph/interpreter.cc)
+  graph/convolution.cc
+  graph/interpreter.cc
+  graph/strides.cc)
 target_link_libraries(mlctl_executor PUBLIC mlctl_tensors)
 
 add_executable(mlctl-executor executor/main.cc)

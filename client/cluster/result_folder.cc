@@ -11,12 +11,17 @@ namespace {
 
 constexpr int64_t kMaxSummaryBytes = 1 << 20;
 
+// Empty where the folder has none.
+nlohmann::json SummaryIn(const Path& folder) {
+  auto summary = nlohmann::json::parse(ReadFile(folder / ResultFolder::kFiles.back(), kMaxSummaryBytes).value_or(""),
+                                       nullptr, /*allow_exceptions=*/false);
+  return summary.is_object() ? summary : nlohmann::json::object();
+}
+
 }  // namespace
 
 absl::Status ResultFolder::CheckFreeFor(const std::string& id) const {
-  auto summary = nlohmann::json::parse(ReadFile(path_ / kFiles.back(), kMaxSummaryBytes).value_or(""), nullptr,
-                                       /*allow_exceptions=*/false);
-  if (summary.is_object() && summary["id"] == id) return absl::OkStatus();
+  if (SummaryIn(path_)["id"] == id) return absl::OkStatus();
   for (const std::string_view file : kFiles) {
     std::error_code ignored;
     if (!std::filesystem::exists(path_ / file, ignored)) continue;
@@ -43,6 +48,8 @@ absl::Status ResultFolder::Commit() {
   for (const std::string_view file : kFiles) RETURN_IF_ERROR(files_.find(file)->second.Commit());
   return absl::OkStatus();
 }
+
+int64_t ResultFolder::Steps() const { return SummaryIn(path_).value("steps", int64_t{0}); }
 
 absl::Status ResultFolder::Clear() const {
   for (const std::string_view file : kFiles) {

@@ -27,6 +27,9 @@ class ResultFolder {
 
   absl::Status Clear() const;
 
+  // The steps of the result that the folder holds.
+  int64_t Steps() const;
+
  private:
   Path path_;
   std::map<std::string, AtomicFile, std::less<>> files_;

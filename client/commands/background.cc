@@ -10,6 +10,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "client/commands/commands.h"
+#include "core/text/plural.h"
 
 namespace mlctl::commands {
 namespace {
@@ -62,8 +63,8 @@ absl::Status Up(const Arguments& arguments) {
   theirs = Fd();
   ASSIGN_OR_RETURN(const std::string report, ReadAll(ours, kMaxReportBytes, "the cluster's report"));
   if (report != kReady) return absl::InternalError(absl::StrCat("the local cluster did not start: ", report));
-  std::cout << "a local cluster of " << arguments.cluster.WithDefaults().workers << " workers is up, with its state in "
-            << BackgroundClusterFolder().string() << '\n';
+  std::cout << "a local cluster of " << Count(arguments.cluster.WithDefaults().workers, "worker")
+            << " is up, with its state in " << BackgroundClusterFolder().string() << '\n';
   if (!arguments.config.empty())
     std::cerr << "note: other commands use " << arguments.config.string() << " while that is given\n";
   return absl::OkStatus();

@@ -8,6 +8,7 @@
 #include "client/commands/steps.h"
 #include "client/display/reports.h"
 #include "client/display/text.h"
+#include "core/spec/resolve.h"
 
 namespace mlctl::commands {
 namespace {
@@ -116,8 +117,13 @@ absl::Status Fetch(const Arguments& arguments) {
   ASSIGN_OR_RETURN(Client client, Client::Open(arguments.config));
   ASSIGN_OR_RETURN(const v1::Job job, client.Get(arguments.name));
   if (!arguments.overwrite) RETURN_IF_ERROR(ResultFolder(arguments.output).CheckFreeFor(job.id()));
-  RETURN_IF_ERROR(Download(client, job.id(), arguments.checkpoint, arguments.output));
-  std::cout << "wrote " << arguments.output.string() << '\n';
+  ASSIGN_OR_RETURN(const int64_t step, Download(client, job.id(), arguments.checkpoint, arguments.output));
+  if ((arguments.checkpoint.empty() || arguments.checkpoint == "latest") && step < job.progress().step()) {
+    std::cerr << "warning: the job reached step " << job.progress().step() << ", but this is step " << step
+              << (HasEnded(job.state()) ? ": a later checkpoint is damaged, and `mlctl resume` takes the steps again\n"
+                                        : ": the job could not save in time\n");
+  }
+  std::cout << "wrote step " << step << " to " << arguments.output.string() << '\n';
   return absl::OkStatus();
 }
 

@@ -12,6 +12,8 @@
 #include "client/commands/run_record.h"
 #include "client/commands/steps.h"
 #include "core/os/machine.h"
+#include "core/spec/resolve.h"
+#include "core/text/plural.h"
 
 namespace mlctl::commands {
 namespace {
@@ -46,14 +48,18 @@ absl::StatusOr<v1::Job> Train(Client& client, const PreparedJob& prepared, const
   request.set_key("run");
   ASSIGN_OR_RETURN(const v1::SubmitJobResponse submitted, client.Submit(prepared, request));
   const std::string& id = submitted.job().id();
-  const v1::JobState state = submitted.job().state();
-  if (state == v1::JOB_STATE_FAILED || state == v1::JOB_STATE_CANCELLED)
-    RETURN_IF_ERROR(client.Resume(id, {}).status());
-  if (state == v1::JOB_STATE_SUCCEEDED) std::cout << "this job has finished already; --overwrite trains it again\n";
+  // A job that has succeeded can be resumed only if its last checkpoint is damaged.
+  if (HasEnded(submitted.job().state())) {
+    const absl::Status resumed = client.Resume(id, {}).status();
+    if (!absl::IsFailedPrecondition(resumed) || submitted.job().state() != v1::JOB_STATE_SUCCEEDED)
+      RETURN_IF_ERROR(resumed);
+    if (!resumed.ok()) std::cout << "this job has finished already; --overwrite trains it again\n";
+  }
   ASSIGN_OR_RETURN(v1::Job job, ShowUntilEnd(client, id, stdout, start));
   if (job.state() == v1::JOB_STATE_SUCCEEDED) {
-    RETURN_IF_ERROR(Download(client, id, "", output));
-    return job;
+    ASSIGN_OR_RETURN(const int64_t step, Download(client, id, "", output));
+    if (step == job.progress().step()) return job;
+    return absl::DataLossError("the last checkpoint is damaged; the same command makes it again");
   }
   // The steps so far show how it came to fail. There are no weights, which could be taken for a result.
   ASSIGN_OR_RETURN(AtomicFile metrics, AtomicFile::Create(output / "metrics.jsonl"));
@@ -64,15 +70,16 @@ absl::StatusOr<v1::Job> Train(Client& client, const PreparedJob& prepared, const
 }
 
 // Trains on another thread, while this one looks after the cluster and waits for Ctrl-C.
-absl::StatusOr<v1::Job> Supervise(const Arguments& arguments, const Path& folder, const PreparedJob& job) {
+absl::StatusOr<v1::Job> Supervise(const LocalClusterOptions& size, const Path& folder, const Path& output,
+                                  const PreparedJob& job) {
   const Fd signals = CatchStopSignals();
   const absl::Time start = absl::Now();
-  ASSIGN_OR_RETURN(LocalCluster cluster, LocalCluster::Start(folder, arguments.cluster));
+  ASSIGN_OR_RETURN(LocalCluster cluster, LocalCluster::Start(folder, size));
   ASSIGN_OR_RETURN(Client client, Client::Open(cluster.config()));
   const Wakeup done;
   auto trained = std::async(std::launch::async, [&] {
     const absl::Cleanup wake = [&] { done.Raise(); };
-    return Train(client, job, arguments.output, start);
+    return Train(client, job, output, start);
   });
   const absl::StatusOr<size_t> first = cluster.Supervise({done.fd(), signals.get()});
   TakeStopSignal(signals);
@@ -92,7 +99,13 @@ absl::Status Run(const Arguments& arguments) {
   if (std::filesystem::equivalent(arguments.job_file, arguments.output / "job.yaml", ignored)) {
     return absl::InvalidArgumentError("the result's job.yaml would replace the job file; choose another --output");
   }
-  const LocalClusterOptions size = arguments.cluster.WithDefaults();
+  LocalClusterOptions size = arguments.cluster;
+  if (file.spec().has_threads() && size.threads != 0 && size.threads != file.spec().threads()) {
+    return file.Locate({"threads", absl::StrCat("is ", file.spec().threads(), ", and --threads is ", size.threads,
+                                                "; use --set threads=", size.threads)});
+  }
+  if (file.spec().has_threads()) size.threads = file.spec().threads();
+  size = size.WithDefaults();
   if (file.spec().slots().min() > size.workers) {
     return file.Locate({"slots.min", absl::StrCat("is more than --workers, ", size.workers)});
   }
@@ -110,11 +123,12 @@ absl::Status Run(const Arguments& arguments) {
   }
   RETURN_IF_ERROR(lock.status());
   RETURN_IF_ERROR(Claim(arguments, state, job));
-  ASSIGN_OR_RETURN(const v1::Job finished, Supervise(arguments, state / "cluster", job));
+  ASSIGN_OR_RETURN(const v1::Job finished, Supervise(size, state / "cluster", arguments.output, job));
   // The copy of the data has served, and a later run would upload it again.
   std::filesystem::remove_all(state / "cluster" / "blobs", ignored);
-  std::cout << std::format("trained {} steps in {:.1f} s; the result is in {}\n", finished.progress().step(),
-                           finished.progress().train_seconds(), arguments.output.string());
+  std::cout << std::format("the result of {} ({:.2f} s of training) is in {}\n",
+                           Count(finished.progress().step(), "step"), finished.progress().train_seconds(),
+                           arguments.output.string());
   return absl::OkStatus();
 }
 

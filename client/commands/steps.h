@@ -14,9 +14,11 @@ absl::StatusOr<v1::Job> ShowUntilEnd(Client& client, const std::string& job, FIL
 // For a job that has ended: fine if it succeeded, else an error that says why not.
 absl::Status OutcomeOf(const v1::Job& job);
 
-absl::Status Download(Client& client, const std::string& job, const std::string& checkpoint, const Path& folder);
+// Returns the step of the checkpoint that came.
+absl::StatusOr<int64_t> Download(Client& client, const std::string& job, const std::string& checkpoint,
+                                 const Path& folder);
 
-// Tells the user of a model that the job's choices suit badly.
+// Tells the user of choices that are allowed, but may not be what was meant.
 void WarnAbout(const PreparedJob& job);
 
 }  // namespace mlctl

@@ -59,7 +59,8 @@ void ProgressDisplay::Show(const v1::WatchJobResponse& update) {
       !job.reason().empty()) {
     absl::StrAppend(&text, "note: ", Printable(job.reason()), "\n");
   }
-  const bool informative = job.state() == v1::JOB_STATE_QUEUED || job.steps_per_second() > 0;
+  const bool informative =
+      job.state() == v1::JOB_STATE_QUEUED || (job.steps_per_second() > 0 && job.progress().step() < job.total_steps());
   if (HasEnded(job.state())) {
     if (job.progress().step() > 0) absl::StrAppend(&text, DescribeProgress(job), "\n");
   } else if (terminal_) {

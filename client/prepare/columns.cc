@@ -1,6 +1,7 @@
 #include "client/prepare/columns.h"
 
 #include <algorithm>
+#include <cstring>
 #include <ranges>
 #include <set>
 
@@ -78,7 +79,40 @@ absl::Status CheckAgreement(const v1::Dataset& dataset, const BlobPaths& paths) 
   return absl::OkStatus();
 }
 
+template <class Integer>
+absl::Status CheckRange(std::string_view bytes, const v1::Column& column, const v1::Input& input,
+                        const v1::IndexRange& range) {
+  const int64_t count = std::ssize(bytes) / int64_t{sizeof(Integer)};
+  for (int64_t i = 0; i < count; ++i) {
+    Integer value = 0;
+    std::memcpy(&value, &bytes[i * sizeof value], sizeof value);
+    if ((std::cmp_greater_equal(value, 0) && value < range.limit()) ||
+        (range.has_ignored() && value == range.ignored()))
+      continue;
+    const int64_t row = column.fortran_order() ? i % column.shape(0) : i / (count / column.shape(0));
+    return absl::InvalidArgumentError(absl::StrCat("in row ", row, ", '", input.name(), "' has the index ",
+                                                   int64_t{value}, ", and the model takes 0 to ", range.limit() - 1));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
+
+absl::Status CheckIndices(const v1::Dataset& dataset, const v1::Graph& graph, const BlobPaths& paths) {
+  static const std::map<std::string, decltype(&CheckRange<int64_t>)> kChecks = {
+      {"I64", CheckRange<int64_t>},  {"I32", CheckRange<int32_t>},  {"I16", CheckRange<int16_t>},
+      {"U32", CheckRange<uint32_t>}, {"U16", CheckRange<uint16_t>}, {"U8", CheckRange<uint8_t>}};
+  for (int i = 0; i < dataset.columns_size(); ++i) {
+    const v1::Column& column = dataset.columns(i);
+    if (!kChecks.contains(column.dtype())) continue;
+    for (const v1::IndexRange& range : graph.inputs(i).index_ranges()) {
+      ASSIGN_OR_RETURN(const MappedFile file, MappedFile::Open(paths.at(column.blob())));
+      ASSIGN_OR_RETURN(const auto bytes, ArrayIn(file.bytes(), column.offset(), column.dtype(), column.shape()));
+      RETURN_IF_ERROR(kChecks.at(column.dtype())(bytes, column, graph.inputs(i), range));
+    }
+  }
+  return absl::OkStatus();
+}
 
 absl::StatusOr<v1::Dataset> ColumnsOfFiles(const v1::Value& tensors, BlobPaths& paths) {
   v1::Dataset dataset;
@@ -92,7 +126,7 @@ absl::StatusOr<v1::Dataset> ColumnsOfFiles(const v1::Value& tensors, BlobPaths& 
 }
 
 absl::StatusOr<v1::Dataset> ColumnsOfPack(const Path& path, const std::string& blob) {
-  ASSIGN_OR_RETURN(const SafetensorsFile file, SafetensorsFile::OpenAs(path, "mlctl.dataset", "1"));
+  ASSIGN_OR_RETURN(const SafetensorsFile file, SafetensorsFile::OpenAs(path, "mlctl.dataset", /*version=*/1));
   const bool positional = file.metadata("positional") == "true";
   v1::Dataset dataset;
   for (const std::string& name : std::views::keys(file.tensors())) {

@@ -23,4 +23,7 @@ absl::StatusOr<v1::Dataset> ColumnsOfPack(const Path& path, const std::string& b
 // Puts named columns in the order of the graph's inputs.
 absl::Status Bind(v1::Dataset& dataset, const v1::Graph& graph);
 
+// Looks through bound columns for a label or token that the graph has no class or embedding for.
+absl::Status CheckIndices(const v1::Dataset& dataset, const v1::Graph& graph, const BlobPaths& paths);
+
 }  // namespace mlctl

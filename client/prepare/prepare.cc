@@ -27,6 +27,11 @@ class Preparer {
     RETURN_IF_ERROR(Blame("data.train", Bind(*job.mutable_train(), model.train())));
     if (job.has_val() && model.has_eval()) RETURN_IF_ERROR(Blame("data.val", Bind(*job.mutable_val(), model.eval())));
     if (const auto fault = CheckDefinition(job, model)) return file_.Locate(*fault);
+    // The exporter has looked at the data that it was given.
+    if (spec_.model().has_package()) {
+      RETURN_IF_ERROR(Blame("data.train", CheckIndices(job.train(), model.train(), job_.paths)));
+      RETURN_IF_ERROR(Blame("data.val", CheckIndices(job.val(), model.eval(), job_.paths)));
+    }
     Resolve(job, model);
     return std::move(job_);
   }

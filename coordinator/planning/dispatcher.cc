@@ -26,6 +26,14 @@ constexpr int kHungFactor = 50;
 constexpr absl::Duration kHungMargin = absl::Minutes(1);
 
 constexpr double kPaceSmoothing = 0.25;
+// One attempt that is further than this from the pace is a hiccup if slower, and a warm cache if faster.
+constexpr int kOutlierFactor = 2;
+// An executor that has sat out this many times what trying it could cost is tried again.
+constexpr int kDoubtFactor = 30;
+
+absl::Duration Patience(absl::Duration pace, int micro_batches) {
+  return pace > absl::ZeroDuration() ? (pace * micro_batches * kLateFactor) + kLateMargin : kLateWithNoPace;
+}
 
 std::vector<Dispatcher::Task> Cut(std::span<const int> micro_batches, int width) {
   std::vector<Dispatcher::Task> tasks;
@@ -47,16 +55,21 @@ std::optional<int> Dispatcher::Remove(ExecutorId executor) {
   return task;
 }
 
-std::vector<Dispatcher::Idle> Dispatcher::IdleExecutors() const {
+absl::Duration Dispatcher::BestPace() const {
   absl::Duration best;
   for (const Executor& executor : std::views::values(executors_)) {
     if (executor.pace > absl::ZeroDuration() && (best == absl::ZeroDuration() || executor.pace < best)) {
       best = executor.pace;
     }
   }
+  return best;
+}
+
+std::vector<Dispatcher::Idle> Dispatcher::IdleExecutors() const {
+  const absl::Duration best = BestPace();
   std::vector<Idle> idle;
   for (const auto& [id, executor] : executors_) {
-    if (!executor.busy) idle.push_back({.pace = std::max(executor.pace, best), .executor = id});
+    if (!executor.busy) idle.push_back({.pace = now_ < executor.doubted_at ? executor.pace : best, .executor = id});
   }
   std::ranges::sort(idle);
   return idle;
@@ -109,8 +122,7 @@ std::pair<absl::Duration, int> Dispatcher::NextStraggler(absl::Duration pace) co
   for (const Executor& executor : std::views::values(executors_)) {
     if (!executor.task || progress_[*executor.task].answered) continue;
     const Progress& progress = progress_[*executor.task];
-    const absl::Duration patience =
-        pace > absl::ZeroDuration() ? (pace * executor.micro_batches * kLateFactor) + kLateMargin : kLateWithNoPace;
+    const absl::Duration patience = Patience(pace, executor.micro_batches);
     // Where several attempts are all late, the task is more likely slow than they are.
     soonest =
         std::min(soonest, {progress.last_started + (patience * progress.attempts * progress.attempts), *executor.task});
@@ -119,6 +131,7 @@ std::pair<absl::Duration, int> Dispatcher::NextStraggler(absl::Duration pace) co
 }
 
 std::vector<Dispatcher::Attempt> Dispatcher::Dispatch(absl::Duration now) {
+  now_ = now;
   std::vector<Attempt> attempts;
   for (const auto& [pace, id] : IdleExecutors()) {
     int task = 0;
@@ -132,6 +145,7 @@ std::vector<Dispatcher::Attempt> Dispatcher::Dispatch(absl::Duration now) {
     }
     Executor& executor = executors_[id];
     executor = {.pace = executor.pace,
+                .doubted_at = executor.doubted_at,
                 .busy = true,
                 .started = now,
                 .micro_batches = tasks_[task].micro_batches,
@@ -149,23 +163,35 @@ std::optional<int> Dispatcher::TaskOf(ExecutorId executor) const {
   return found == executors_.end() ? std::nullopt : found->second.task;
 }
 
+void Dispatcher::Measure(Executor& executor) {
+  const absl::Duration sample = (now_ - executor.started) / executor.micro_batches;
+  absl::Duration& pace = executor.pace;
+  if (pace == absl::ZeroDuration() || sample * kOutlierFactor < pace) {
+    pace = sample;
+  } else {
+    pace += (std::min(sample, pace * kOutlierFactor) - pace) * kPaceSmoothing;
+  }
+  last_pace_ = pace;
+  const absl::Duration cost = std::min(pace * executor.micro_batches, Patience(BestPace(), executor.micro_batches));
+  executor.doubted_at = now_ + (cost * kDoubtFactor);
+}
+
 std::optional<int> Dispatcher::Answer(ExecutorId executor, absl::Duration now) {
   const auto found = executors_.find(executor);
   if (found == executors_.end() || !std::exchange(found->second.busy, false)) return std::nullopt;
   Executor& state = found->second;
-  if (!state.validating) {
-    const absl::Duration pace = (now - state.started) / state.micro_batches;
-    state.pace += (pace - state.pace) * (state.pace > absl::ZeroDuration() ? kPaceSmoothing : 1);
-  }
+  now_ = now;
+  if (!state.validating) Measure(state);
   const std::optional<int> task = std::exchange(state.task, std::nullopt);
   if (!task || std::exchange(progress_[*task].answered, true)) return std::nullopt;
   --unanswered_;
   return task;
 }
 
-absl::Duration Dispatcher::HangsAt(const Executor& executor) {
-  if (!executor.busy || executor.pace == absl::ZeroDuration()) return absl::InfiniteDuration();
-  return executor.started + (executor.pace * executor.micro_batches * kHungFactor) + kHungMargin;
+absl::Duration Dispatcher::HangsAt(const Executor& executor) const {
+  const absl::Duration pace = executor.pace > absl::ZeroDuration() ? executor.pace : last_pace_;
+  if (!executor.busy || pace == absl::ZeroDuration()) return absl::InfiniteDuration();
+  return executor.started + (pace * executor.micro_batches * kHungFactor) + kHungMargin;
 }
 
 std::vector<ExecutorId> Dispatcher::Hung(absl::Duration now) const {

@@ -58,6 +58,8 @@ class Dispatcher {
   struct Executor {
     // Time for one micro-batch, smoothed. Zero until it has answered.
     absl::Duration pace;
+    // When the pace stops counting against it, so that a slow spell does not keep it from work for good.
+    absl::Duration doubted_at;
     bool busy = false;
     absl::Duration started;
     int micro_batches = 0;
@@ -79,17 +81,24 @@ class Dispatcher {
     auto operator<=>(const Idle&) const = default;
   };
 
+  // Zero where none is known.
+  absl::Duration BestPace() const;
+  void Measure(Executor& executor);
   // Fastest first.
   std::vector<Idle> IdleExecutors() const;
   int ChooseWidth(std::span<const int> micro_batches) const;
   // The unanswered task that is due a second attempt soonest, from an executor of this pace, and when.
   std::pair<absl::Duration, int> NextStraggler(absl::Duration pace) const;
-  static absl::Duration HangsAt(const Executor& executor);
+  absl::Duration HangsAt(const Executor& executor) const;
 
   std::map<ExecutorId, Executor> executors_;
   std::vector<Task> tasks_;
   std::vector<Progress> progress_;
   std::deque<int> waiting_;
+  // The last that was measured. It stands in for that of a new executor, which may meet a task that hangs.
+  absl::Duration last_pace_;
+  // As of the last call that was told.
+  absl::Duration now_;
   int unanswered_ = 0;
   bool validation_ = false;
 };

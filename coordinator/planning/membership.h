@@ -48,6 +48,9 @@ class Membership {
   bool Connect(SlotId slot, ExecutorId executor);
   void Disconnect(SlotId slot, ExecutorId executor);
 
+  // Takes the slot from its run, so that the next `Assign` prefers one whose executor is there.
+  void Release(SlotId slot) { slots_.at(slot).run = 0; }
+
   // Gives each run that many slots, as far as they go, and moves as few as it can.
   void Assign(std::map<Run, int> shares);
 

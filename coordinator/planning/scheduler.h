@@ -18,7 +18,11 @@ struct Demand {
   int max_slots = 1;
   // More slots than a round has tasks do not make it shorter.
   int64_t tasks = 1;
+  // Of the coordinator's: with no slot, and more for each.
   int64_t memory = 0;
+  int64_t slot_memory = 0;
+
+  int64_t MemoryWith(int slots) const { return memory + (slots * slot_memory); }
 };
 
 struct Grant {

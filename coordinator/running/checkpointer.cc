@@ -1,5 +1,6 @@
 #include "coordinator/running/checkpointer.h"
 
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -9,6 +10,20 @@
 #include "core/os/machine.h"
 
 namespace mlctl {
+namespace {
+
+constexpr int kBackgroundNiceness = 10;
+
+// On a thread that gives way to training, where the two share cores.
+template <class Work>
+std::future<void> InBackground(Work work) {
+  return std::async(std::launch::async, [work = std::move(work)] {
+    setpriority(PRIO_PROCESS, gettid(), kBackgroundNiceness);
+    work();
+  });
+}
+
+}  // namespace
 
 Checkpointer::Checkpointer(v1::CheckpointSpec spec, int64_t steps_per_epoch, JobFolder folder,
                            std::vector<TensorView> state, MetricsLog& metrics, JobLog log, int64_t step)
@@ -19,7 +34,10 @@ Checkpointer::Checkpointer(v1::CheckpointSpec spec, int64_t steps_per_epoch, Job
       log_(std::move(log)),
       cadence_(spec_, steps_per_epoch, Uptime()),
       started_step_(step),
-      saved_step_(step) {}
+      saved_step_(step) {
+  // Faulting the memory in takes several times as long as a copy, so it is done ahead. A failure shows later.
+  periodic_.done = InBackground([this] { periodic_.copy.Reserve(state_).IgnoreError(); });
+}
 
 // A milestone that could not be written passes to the next checkpoint.
 CheckpointKind Checkpointer::KindAt(int64_t step) const {
@@ -56,55 +74,43 @@ absl::Status Checkpointer::SaveLast(const v1::Progress& progress, bool best) {
   const bool milestone = std::filesystem::exists(folder_.checkpoint(step, CheckpointKind::kMilestone), ignored);
   const CheckpointKind kind = milestone ? CheckpointKind::kMilestone : KindAt(step);
   RETURN_IF_ERROR(metrics_.Flush());
-  RETURN_IF_ERROR(Write(progress, kind, state_));
-  if (!best) return absl::OkStatus();
-  const Path best_path = folder_.checkpoint(step, CheckpointKind::kBest);
-  if (link(folder_.checkpoint(step, kind).c_str(), best_path.c_str()) != 0) {
-    return Write(progress, CheckpointKind::kBest, state_);
-  }
-  RETURN_IF_ERROR(MoveDurably(best_path, best_path));
-  folder_.Prune(CheckpointKind::kBest, 1);
+  if (!best) return Write(progress, kind, state_);
+  // One file under two names. The best comes first, as a step that is saved is not validated again.
+  RETURN_IF_ERROR(Write(progress, CheckpointKind::kBest, state_));
+  const Path path = folder_.checkpoint(step, kind);
+  if (link(folder_.checkpoint(step, CheckpointKind::kBest).c_str(), path.c_str()) != 0)
+    return Write(progress, kind, state_);
+  RETURN_IF_ERROR(MoveDurably(path, path));  // Syncs the new name.
+  Saved(step);
   return absl::OkStatus();
 }
 
 void Checkpointer::Start(Writer& writer, const v1::Progress& progress, CheckpointKind kind) {
-  absl::StatusOr<std::vector<TensorView>> copy = Copy(writer, kind);
-  Report(copy.status(), progress.step());
-  if (!copy.ok()) return;
-  writer.done = std::async(std::launch::async, [this, progress, kind, tensors = *std::move(copy)] {
-    Report(Write(progress, kind, tensors), progress.step());
-  });
-}
-
-absl::StatusOr<std::vector<TensorView>> Checkpointer::Copy(Writer& writer, CheckpointKind kind) {
-  RETURN_IF_ERROR(metrics_.Flush());
   std::vector<TensorView> tensors = state_;
   if (kind == CheckpointKind::kBest) std::erase_if(tensors, [](const TensorView& t) { return IsGuess(t.name); });
-  if (!writer.copy) {
-    int64_t bytes = 0;
-    for (const TensorView& tensor : tensors) bytes += std::ssize(tensor.bytes);
-    ASSIGN_OR_RETURN(writer.copy, Segment::Create(bytes));
-  }
-  char* next = writer.copy->data();
-  for (TensorView& tensor : tensors) {
-    std::ranges::copy(tensor.bytes, next);
-    tensor.bytes = {next, tensor.bytes.size()};
-    next += tensor.bytes.size();
-  }
-  return tensors;
+  absl::Status status = metrics_.Flush();
+  if (status.ok()) status = writer.copy.Take(std::move(tensors));
+  Report(status, progress.step());
+  if (!status.ok()) return;
+  writer.done = InBackground(
+      [this, progress, kind, &copy = writer.copy] { Report(Write(progress, kind, copy.tensors()), progress.step()); });
 }
 
 absl::Status Checkpointer::Write(const v1::Progress& progress, CheckpointKind kind, std::vector<TensorView> tensors) {
   RETURN_IF_ERROR(metrics_.Sync());
   RETURN_IF_ERROR(WriteCheckpoint(folder_.checkpoint(progress.step(), kind), progress, std::move(tensors)));
   if (kind == CheckpointKind::kBest) {
-    folder_.Prune(kind, 1);
-    return absl::OkStatus();
+    folder_.PruneBest(progress.step());
+  } else {
+    Saved(progress.step());
   }
-  folder_.Prune(CheckpointKind::kPeriodic, spec_.keep());
-  saved_step_ = progress.step();
-  log_(absl::StrCat("saved step ", progress.step()));
   return absl::OkStatus();
+}
+
+void Checkpointer::Saved(int64_t step) {
+  folder_.PrunePeriodic(spec_.keep());
+  saved_step_ = step;
+  log_(absl::StrCat("saved step ", step));
 }
 
 void Checkpointer::Report(const absl::Status& status, int64_t step) const {

@@ -7,14 +7,14 @@
 #include <vector>
 
 #include "coordinator/running/cadence.h"
+#include "coordinator/running/state_copy.h"
 #include "coordinator/storage/job_folder.h"
 #include "coordinator/storage/metrics_log.h"
-#include "core/transport/segment.h"
 
 namespace mlctl {
 
 // Training waits only while the state is copied; another thread writes the copy. A checkpoint that
-// cannot be written is logged, and training goes on. Not thread-safe, but for `saved_step`.
+// cannot be written is logged, and training goes on. Not thread-safe.
 class Checkpointer {
  public:
   // `state` views the live tensors. They and `metrics` must outlive the checkpointer.
@@ -30,8 +30,6 @@ class Checkpointer {
   // Returns once this step is on disk. `best` says that it is also the best so far.
   absl::Status SaveLast(const v1::Progress& progress, bool best);
 
-  int64_t saved_step() const { return saved_step_; }
-
  private:
   // A copy of the state, and the thread that writes it. The future ends first, and waits for that thread.
   struct Writer {
@@ -40,14 +38,14 @@ class Checkpointer {
       if (done.valid()) done.wait();
     }
 
-    std::shared_ptr<Segment> copy;
+    StateCopy copy;
     std::future<void> done;
   };
 
   CheckpointKind KindAt(int64_t step) const;
   void Start(Writer& writer, const v1::Progress& progress, CheckpointKind kind);
-  absl::StatusOr<std::vector<TensorView>> Copy(Writer& writer, CheckpointKind kind);
   absl::Status Write(const v1::Progress& progress, CheckpointKind kind, std::vector<TensorView> tensors);
+  void Saved(int64_t step);
   void Report(const absl::Status& status, int64_t step) const;
 
   const v1::CheckpointSpec spec_;

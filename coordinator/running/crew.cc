@@ -48,7 +48,7 @@ absl::Status Crew::TakeNews(absl::Duration deadline) {
     batch.swap(inbox_);
   }
   for (News& news : batch) std::visit([this](auto& item) { Handle(item); }, news);
-  if (std::cmp_less(crashes_, most_members_ + kSpareCrashes)) return absl::OkStatus();
+  if (std::min(crashes_, suspects_) < most_members_ + kSpareCrashes) return absl::OkStatus();
   return absl::AbortedError(
       absl::StrCat("step ", step_, ": executors failed ", crashes_, " times in a row; the last: ", last_crash_));
 }
@@ -77,26 +77,38 @@ void Crew::Handle(Received& news) {
   }
 }
 
+bool Crew::Remove(ExecutorId executor) {
+  // Ids rise with time, so any member before this one has been loading for longer.
+  const bool outlived =
+      members_.begin()->first != executor || std::ranges::any_of(std::views::values(members_), &Member::ready);
+  members_.erase(executor);
+  const bool had_task = dispatcher_.Remove(executor).has_value();
+  if (had_task || !outlived) ++suspects_;
+  return had_task;
+}
+
 void Crew::Handle(Lost& news) {
-  const auto lost = members_.extract(news.executor);
-  if (!lost) return;
-  const bool had_task = dispatcher_.Remove(news.executor).has_value();
-  log_(absl::StrCat(lost.mapped().executor->name, " left at step ", step_,
-                    had_task ? "; its task goes to another" : ""));
+  if (!members_.contains(news.executor)) return;
+  const std::string name = members_.at(news.executor).executor->name;
+  log_(absl::StrCat(name, " left at step ", step_, Remove(news.executor) ? "; its task goes to another" : ""));
 }
 
 void Crew::Handle(Crashed& news) {
   ++crashes_;
+  if (members_.empty()) ++suspects_;
   last_crash_ = news.cause;
   log_(news.cause);
 }
 
 void Crew::Dismiss(ExecutorId executor, std::string_view cause) {
-  const auto member = members_.extract(executor);
-  dispatcher_.Remove(executor);
-  member.mapped().executor->stop();
-  Crashed crash{absl::StrCat(member.mapped().executor->name, " was stopped at step ", step_, ": ", cause)};
-  Handle(crash);
+  const Member& member = members_.at(executor);
+  member.executor->stop();
+  ++crashes_;
+  last_crash_ = absl::StrCat(member.executor->name,
+                             member.ready ? absl::StrCat(" was stopped at step ", step_) : " could not load the job",
+                             ": ", cause);
+  if (member.ready || logged_faults_.insert(last_crash_).second) log_(last_crash_);
+  Remove(executor);
 }
 
 void Crew::Accept(Member& member, v1::TaskResult& result) {
@@ -110,6 +122,8 @@ void Crew::Accept(Member& member, v1::TaskResult& result) {
   if (output) member.outputs.push_back(output);
   const std::optional<int> task = dispatcher_.Answer(id, Uptime());
   if (!task) return;
+  crashes_ = suspects_ = 0;
+  most_members_ = members_.size();
   results_[*task] = std::move(result);
   if (output) std::swap(member.outputs[member.outputs_taken++], member.outputs.back());
   outputs_[*task] = std::move(output);
@@ -172,8 +186,6 @@ absl::StatusOr<std::vector<Crew::Answer>> Crew::Run(std::span<const Request> req
       RETURN_IF_ERROR(Send(attempt, requests, validation));
     RETURN_IF_ERROR(TakeNews(dispatcher_.NextDeadline()));
   }
-  crashes_ = 0;
-  most_members_ = members_.size();
   return Gather(requests.size());
 }
 

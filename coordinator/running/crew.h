@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <span>
 #include <string>
 #include <variant>
@@ -86,6 +87,8 @@ class Crew {
   void Handle(Lost& news);
   void Handle(Crashed& news);
   void Accept(Member& member, v1::TaskResult& result);
+  // Returns whether it leaves a task undone.
+  bool Remove(ExecutorId executor);
   // Stops an executor for a fault, which counts as a crash.
   void Dismiss(ExecutorId executor, std::string_view cause);
   absl::Status Send(const Dispatcher::Attempt& attempt, std::span<const Request> requests, bool validation);
@@ -107,10 +110,14 @@ class Crew {
   // By task.
   std::vector<v1::TaskResult> results_;
   std::vector<std::shared_ptr<Segment>> outputs_;
-  // Since a call of `Run` last ended, and the most members that there were in that time.
-  int crashes_ = 0;
+  // Since a task was last answered: crashes, departures that the job itself may have caused, and the most
+  // members that there were. A worker that cannot load the job while others can is not the job's fault.
+  size_t crashes_ = 0;
+  size_t suspects_ = 0;
   size_t most_members_ = 0;
   std::string last_crash_;
+  // Faults on loading. Each is logged once, since a sick worker repeats it for as long as the job runs.
+  std::set<std::string> logged_faults_;
 };
 
 }  // namespace mlctl

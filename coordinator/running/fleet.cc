@@ -83,10 +83,14 @@ void Fleet::ReportCrash(WorkerId worker, const v1::JoinRequest::Crash& crash) {
   const absl::MutexLock lock(mutex_);
   const auto slot = membership_.slots().find({.worker = worker, .index = crash.slot()});
   if (slot == membership_.slots().end()) return;
-  if (const auto share = shares_.find(slot->second.loaded); share != shares_.end()) {
-    share->second.crew->Post(
-        Crew::Crashed{absl::StrCat("the executor of ", SlotName(slot->first), " ", crash.cause())});
-  }
+  // An executor that dies as it starts has had no job, and holds up the one that waits for it.
+  const bool had_job = shares_.contains(slot->second.loaded);
+  const auto share = shares_.find(had_job ? slot->second.loaded : slot->second.run);
+  if (share == shares_.end()) return;
+  share->second.crew->Post(Crew::Crashed{absl::StrCat("the executor of ", SlotName(slot->first), " ", crash.cause())});
+  if (had_job) return;
+  membership_.Release(slot->first);
+  Act();
 }
 
 absl::StatusOr<ExecutorId> Fleet::Connect(const v1::Hello& hello, const std::shared_ptr<Link>& link) {
@@ -143,6 +147,9 @@ void Fleet::Drop(ExecutorId executor) {
 }
 
 void Fleet::Act() {
+  std::map<Membership::Run, int> counts;
+  for (const auto& [run, share] : shares_) counts[run] = share.slots;
+  membership_.Assign(std::move(counts));
   for (const Membership::Action& action : membership_.TakeActions()) {
     Member& member = members_.at(action.executor);
     if (action.load == 0) {
@@ -166,11 +173,8 @@ Fleet::Capacity Fleet::capacity() const {
 }
 
 void Fleet::Assign(std::map<Membership::Run, Share> shares) {
-  std::map<Membership::Run, int> counts;
-  for (const auto& [run, share] : shares) counts[run] = share.slots;
   const absl::MutexLock lock(mutex_);
   shares_ = std::move(shares);
-  membership_.Assign(std::move(counts));
   Act();
 }
 

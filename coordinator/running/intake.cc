@@ -97,17 +97,21 @@ absl::StatusOr<JobRecord> SubmitJob(const v1::SubmitJobRequest& request, const S
     ASSIGN_OR_RETURN(const Checkpoint from, OpenCheckpoint(parent->job.id(), request.from_checkpoint(), state, queue));
     RETURN_IF_ERROR(Fork(state, *parent, from, record)).SetPrepend() << "cannot fork job " << parent->job.id() << ": ";
   }
+  const int64_t first_step = record.job.progress().step();
   ASSIGN_OR_RETURN(JobRecord stored, queue.Submit(request.key(), std::move(record), *package));
   if (stored.job.id() != id) return stored;
   std::move(remove_fork).Cancel();
-  if (parent) state.LogOf(id)("forked from job " + parent->job.id());
+  if (parent) state.LogOf(id)(absl::StrCat("forked from job ", parent->job.id(), " at step ", first_step));
+  stored.job.mutable_progress()->set_step(first_step);
   return stored;
 }
 
 absl::StatusOr<v1::Job> ResumeJob(const v1::ResumeJobRequest& request, const StateFolder& state, JobQueue& queue) {
   ASSIGN_OR_RETURN(JobRecord record, queue.Find(request.job()));
+  if (!HasEnded(record.job.state())) return WrongState(record.job, "; cancel it first");
   const v1::JobSpec before = record.definition.spec();
   const bool succeeded = record.job.state() == v1::JOB_STATE_SUCCEEDED;
+  const int64_t reported = record.job.progress().step();
   const std::vector<std::string> overrides(request.overrides().begin(), request.overrides().end());
   Origins changed;
   RETURN_IF_ERROR(ApplyOverrides(overrides, *record.definition.mutable_spec(), changed));
@@ -123,8 +127,11 @@ absl::StatusOr<v1::Job> ResumeJob(const v1::ResumeJobRequest& request, const Sta
   }
   ASSIGN_OR_RETURN(const auto package, state.PackageOf(record.definition));
   RETURN_IF_ERROR(Prepare(record, *package));
+  // Less than was reported, if a checkpoint has been damaged since.
+  ASSIGN_OR_RETURN(const auto latest, state.FolderOf(record.job.id()).OpenLatest(state.LogOf(record.job.id())));
+  *record.job.mutable_progress() = latest ? latest->progress : v1::Progress();
   const int64_t done = record.job.progress().step();
-  if (record.job.total_steps() < done + (succeeded ? 1 : 0)) {
+  if (record.job.total_steps() < done + (succeeded && done == reported ? 1 : 0)) {
     return absl::FailedPreconditionError(
         absl::StrCat("job ", record.job.id(), " has taken ", done, " steps; to go on, give more with --set steps=…"));
   }

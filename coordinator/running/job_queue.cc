@@ -18,12 +18,27 @@ namespace {
 
 std::string Gigabytes(int64_t bytes) { return absl::StrFormat("%.3g GB", static_cast<double>(bytes) / 1e9); }
 
+Demand DemandOf(const JobRecord& record, const Package& package) {
+  const v1::JobSpec& spec = record.definition.spec();
+  // Until it is pinned, a batch may be cut as finely as there are slots.
+  const int64_t micro_batches = CeilDiv(spec.global_batch_size(), std::max(1, spec.micro_batch_size()));
+  const int64_t memory = MemoryNeeded(record.definition, package, 0);
+  return {.job = record.job.id(),
+          .priority = spec.priority(),
+          .order = record.order,
+          .min_slots = spec.slots().min(),
+          .max_slots = spec.slots().has_max() ? spec.slots().max() : std::numeric_limits<int>::max(),
+          .tasks = micro_batches * WindowOf(spec, package.manifest()),
+          .memory = memory,
+          .slot_memory = MemoryNeeded(record.definition, package, 1) - memory};
+}
+
+}  // namespace
+
 absl::Status WrongState(const v1::Job& job, std::string_view advice) {
   return absl::FailedPreconditionError(
       absl::StrCat("job ", job.id(), HasEnded(job.state()) ? " has " : " is ", EnumWord(job.state()), advice));
 }
-
-}  // namespace
 
 JobQueue::JobQueue(const StateFolder& state, Limits limits)
     : state_(state), limits_(limits), fleet_([this] {
@@ -44,6 +59,9 @@ void JobQueue::Close() {
     const absl::MutexLock lock(mutex_);
     closed_ = true;
     Reschedule();
+    for (const Entry& entry : std::views::values(entries_)) {
+      if (entry.trainer) entry.trainer->Stop();
+    }
     mutex_.Await(absl::Condition(this, &JobQueue::NoneRuns));
     last = std::move(finished_);
   }
@@ -55,7 +73,7 @@ absl::Status JobQueue::Recover() {
   const absl::MutexLock lock(mutex_);
   for (JobRecord& record : records) {
     const std::string id = record.job.id();
-    record.job.mutable_progress()->set_step(state_.FolderOf(id).LatestStep());
+    *record.job.mutable_progress() = state_.FolderOf(id).LatestProgress();
     if (const auto package = state_.PackageOf(record.definition); package.ok()) {
       Enqueue(std::move(record), **package);
     } else {
@@ -67,30 +85,13 @@ absl::Status JobQueue::Recover() {
   return absl::OkStatus();
 }
 
-Demand JobQueue::DemandOf(const JobRecord& record, const Package& package) const {
-  const v1::JobSpec& spec = record.definition.spec();
-  // Until it is pinned, a batch may be cut as finely as there are slots.
-  const int64_t micro_batches = CeilDiv(spec.global_batch_size(), std::max(1, spec.micro_batch_size()));
-  Demand demand{.job = record.job.id(),
-                .priority = spec.priority(),
-                .order = record.order,
-                .min_slots = spec.slots().min(),
-                .max_slots = spec.slots().has_max() ? spec.slots().max() : std::numeric_limits<int>::max(),
-                .tasks = micro_batches * WindowOf(spec, package.manifest())};
-  const auto slots = std::min<int64_t>({demand.max_slots, demand.tasks, fleet_.capacity().slots});
-  // Workers that join later must not make a job that was admitted too large to run.
-  demand.memory = std::min(MemoryNeeded(record.definition, package, static_cast<int>(slots)),
-                           std::max(limits_.memory, MemoryNeeded(record.definition, package, 1)));
-  return demand;
-}
-
 absl::Status JobQueue::CheckRoom(const v1::JobDefinition& job, const Package& package) const {
   if (closed_) return absl::UnavailableError("the coordinator is stopping");
   if (std::cmp_greater_equal(entries_.size(), limits_.jobs)) {
     return absl::ResourceExhaustedError(
         absl::StrCat("the queue is full, with ", limits_.jobs, " jobs; wait for some to end, or cancel them"));
   }
-  if (const int64_t needed = MemoryNeeded(job, package, 1); needed > limits_.memory) {
+  if (const int64_t needed = MemoryNeeded(job, package, job.spec().slots().min()); needed > limits_.memory) {
     return absl::ResourceExhaustedError(
         absl::StrCat("the job's state needs ", Gigabytes(needed), " of the coordinator's memory, which has ",
                      Gigabytes(limits_.memory),
@@ -130,7 +131,8 @@ absl::StatusOr<v1::Job> JobQueue::Resume(JobRecord record, const Package& packag
   if (!HasEnded(current.job.state())) return WrongState(current.job, "; cancel it first");
   RETURN_IF_ERROR(CheckRoom(record.definition, package));
   RETURN_IF_ERROR(state_.jobs().Update(record));
-  state_.LogOf(id)(changes.empty() ? "resumed" : "resumed, with changes:\n" + changes);
+  state_.LogOf(id)(absl::StrCat("resumed at step ", record.job.progress().step(),
+                                changes.empty() ? "" : ", with changes:\n", changes));
   Enqueue(std::move(record), package);
   Reschedule();
   ASSIGN_OR_RETURN(JobRecord resumed, FindLocked(id));
@@ -228,19 +230,15 @@ void JobQueue::Reschedule() {
       return HasEnded(entry.second.record.job.state()) && state_.jobs().Update(entry.second.record).ok();
     });
     std::vector<Demand> demands;
-    int64_t memory = limits_.memory;
     for (Entry& entry : std::views::values(entries_)) {
       entry.demand.running = entry.trainer != nullptr;
-      if (entry.stopping) {
-        memory -= entry.demand.memory;
-      } else if (!HasEnded(entry.record.job.state())) {
-        demands.push_back(entry.demand);
-      }
+      if (!entry.stopping && !HasEnded(entry.record.job.state())) demands.push_back(entry.demand);
     }
     const Fleet::Capacity capacity = closed_ ? Fleet::Capacity() : fleet_.capacity();
-    const std::vector<Grant> grants = Allocate(demands, capacity.slots, memory);
-    settled = true;
-    for (size_t i = 0; i < demands.size(); ++i) settled &= Apply(entries_.at(demands[i].job), grants[i], capacity);
+    const std::vector<Grant> grants = Allocate(demands, capacity.slots, limits_.memory);
+    for (size_t i = 0; i < demands.size(); ++i) Apply(entries_.at(demands[i].job), grants[i]);
+    // Starting pins a job, which may lower its demand.
+    settled = !StartGranted(capacity);
   }
   std::map<Membership::Run, Fleet::Share> shares;
   for (const auto& [id, entry] : entries_) {
@@ -250,21 +248,35 @@ void JobQueue::Reschedule() {
   fleet_.Assign(std::move(shares));
 }
 
-bool JobQueue::Apply(Entry& entry, const Grant& grant, Fleet::Capacity capacity) {
+void JobQueue::Apply(Entry& entry, const Grant& grant) {
   v1::Job& job = entry.record.job;
   job.set_slots(grant.slots);
   job.set_reason(closed_ ? "the coordinator is stopping" : grant.reason);
   if (grant.slots == 0 && entry.trainer) {
     state_.LogOf(job.id())("pausing: " + job.reason());
     entry.stopping = v1::JOB_STATE_QUEUED;
-    entry.trainer->Stop();
+    entry.trainer->Pause();
   }
-  if (grant.slots == 0 || entry.trainer) return true;
-  // Starting pins the job, which may lower its demand.
-  if (const absl::Status started = Start(entry, capacity); !started.ok()) {
-    End(entry, v1::JOB_STATE_FAILED, started.message());
+}
+
+bool JobQueue::StartGranted(Fleet::Capacity capacity) {
+  // A job that is stopping holds its memory until it has saved.
+  const auto memory_of = [](const Entry& entry) { return entry.demand.MemoryWith(entry.record.job.slots()); };
+  int64_t memory = 0;
+  for (const Entry& entry : std::views::values(entries_)) memory += entry.trainer ? memory_of(entry) : 0;
+  bool started = false;
+  for (Entry& entry : std::views::values(entries_)) {
+    if (entry.trainer || entry.record.job.slots() == 0) continue;
+    if (memory + memory_of(entry) > limits_.memory) {
+      entry.record.job.set_reason("it starts once another job has saved, and freed the coordinator's memory");
+      continue;
+    }
+    memory += memory_of(entry);
+    started = true;
+    if (const absl::Status status = Start(entry, capacity); !status.ok())
+      End(entry, v1::JOB_STATE_FAILED, status.message());
   }
-  return false;
+  return started;
 }
 
 absl::Status JobQueue::Start(Entry& entry, Fleet::Capacity capacity) {

@@ -16,6 +16,9 @@
 
 namespace mlctl {
 
+// "job ID is running", and then the advice.
+absl::Status WrongState(const v1::Job& job, std::string_view advice);
+
 // Carries out the scheduler's grants: starts a trainer on a thread of its own, and stops it through a
 // checkpoint. A state is on disk before any caller is told of it. Thread-safe. It calls the fleet, the
 // store and trainers under its lock.
@@ -74,14 +77,14 @@ class JobQueue {
   };
 
   absl::Status CheckRoom(const v1::JobDefinition& job, const Package& package) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
-  Demand DemandOf(const JobRecord& record, const Package& package) const;
   void Enqueue(JobRecord record, const Package& package) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<JobRecord> FindLocked(const std::string& name) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   static v1::Job Describe(const Entry& entry);
 
   void Reschedule() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Returns whether all went as granted. If not, the slots must be shared out again.
-  bool Apply(Entry& entry, const Grant& grant, Fleet::Capacity capacity) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Apply(Entry& entry, const Grant& grant) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Returns whether it tried to start any.
+  bool StartGranted(Fleet::Capacity capacity) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Start(Entry& entry, Fleet::Capacity capacity) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Finish(const std::string& id, const absl::Status& outcome) ABSL_LOCKS_EXCLUDED(mutex_);
   void End(Entry& entry, v1::JobState state, std::string_view reason) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <optional>
+#include <ranges>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status_macros.h"
@@ -69,8 +70,10 @@ int64_t MemoryNeeded(const v1::JobDefinition& job, const Package& package, int s
   const int64_t window = WindowOf(job.spec(), package.manifest());
   const int64_t committed = 1 + std::ssize(OptimizerStateNames(job.spec().optimizer()));
   const int64_t state = committed + (window > 1 ? window : 0);
-  // The state, its copies for a checkpoint and for the best one, and the gradients of a round.
-  return Layout(package).snapshot_bytes * ((2 * state) + (job.has_val() ? committed : 0) + window + slots);
+  // Validation copies the state for the best checkpoint and, where it falls within a round, to undo that.
+  const int64_t for_validation = job.has_val() ? committed + (window > 1 ? state : 0) : 0;
+  // The state, its copy for a checkpoint, and a round's gradients, of which a slot may take an extra one or two.
+  return Layout(package).snapshot_bytes * ((2 * state) + window + (2 * int64_t{slots}) + for_validation);
 }
 
 // The part of a run that only its own thread touches.
@@ -97,8 +100,8 @@ class Trainer::Loop {
     if (IsValidated(progress_.step()) && progress_.validation().step() != progress_.step()) RETURN_IF_ERROR(Validate());
     while (engine_.StepsToPlan() > 0) {
       RETURN_IF_ERROR(RunRound());
-      const bool requested = trainer_.Publish(progress_);
-      if (engine_.StepsToPlan() > 0) checkpointer_.SaveIfDue(progress_, requested);
+      trainer_.Publish(progress_);
+      if (engine_.StepsToPlan() > 0) checkpointer_.SaveIfDue(progress_, trainer_.checkpoint_requested_.exchange(false));
       RETURN_IF_ERROR(FlushMetrics(kFlushEvery));
     }
     return absl::OkStatus();
@@ -112,12 +115,11 @@ class Trainer::Loop {
     trainer_.log_(absl::StrCat("could not save step ", progress_.step(), outcome.ok() ? ", and keeps trying" : "", ": ",
                                saved.message()));
     while (outcome.ok() && !saved.ok()) {
-      if (!trainer_.Pause(kRetrySaveAfter)) break;
+      if (!trainer_.Sleep(kRetrySaveAfter)) break;
       saved = checkpointer_.SaveLast(progress_, last_is_best_);
     }
     if (saved.ok()) return outcome;
-    progress_.set_step(checkpointer_.saved_step());
-    trainer_.Publish(progress_);
+    trainer_.Publish(trainer_.folder_.LatestProgress());
     return outcome.ok() ? absl::CancelledError() : outcome;
   }
 
@@ -141,17 +143,26 @@ class Trainer::Loop {
     for (size_t i = 0; i < results.size(); ++i) results[i].squared_norm = squared_norms[i];
 
     ASSIGN_OR_RETURN(const std::vector<Update> updates, engine_.Updates(results));
+    // A round happens whole or not at all, and a validation within it may be cut short.
+    std::optional<v1::Progress> start;
+    if (std::ranges::any_of(updates | std::views::drop(1), [&](const Update& u) { return IsValidated(u.step); })) {
+      RETURN_IF_ERROR(undo_.Take(server_.State()));
+      start = progress_;
+    }
     const int accepted =
         engine_.Decide(engine_.needs_rollout() ? server_.RollOut(outputs, updates) : std::vector<double>());
-    const absl::Status validated = Commit(outputs, std::span(updates).first(accepted), results);
     if (engine_.needs_rollout()) server_.ShiftGuesses(accepted, static_cast<int>(updates.size()));
-    return validated;
+    absl::Status status = Commit(outputs, std::span(updates).first(accepted), results);
+    if (!status.ok() && start) {
+      undo_.PutBack(server_.State());
+      progress_ = *start;
+    }
+    return status;
   }
 
-  // Commits every step, whatever happens, and pauses at those that are validated.
+  // Pauses at the steps that are validated.
   absl::Status Commit(std::span<const StepOutputs> outputs, std::span<const Update> updates,
                       std::span<const StepResult> results) {
-    absl::Status validated;
     size_t done = 0;
     for (size_t end = 1; end <= updates.size(); ++end) {
       const int64_t step = updates[end - 1].step + 1;
@@ -164,9 +175,9 @@ class Trainer::Loop {
       progress_.set_step(step);
       progress_.set_loss(results[end - 1].loss);
       progress_.set_metrics_bytes(metrics_.bytes());
-      if (validate && validated.ok()) validated = Validate();
+      if (validate) RETURN_IF_ERROR(Validate());
     }
-    return validated;
+    return absl::OkStatus();
   }
 
   // Whether the job validates once this many steps are committed.
@@ -232,6 +243,7 @@ class Trainer::Loop {
   RoundEngine engine_;
   Checkpointer checkpointer_;
   Cadence validation_;
+  StateCopy undo_;
   // When training would have started, had it never been interrupted.
   absl::Duration clock_start_;
   absl::Duration flushed_;
@@ -270,12 +282,12 @@ void Trainer::Stop() {
   stopped_ = true;
 }
 
-bool Trainer::Pause(absl::Duration length) {
+bool Trainer::Sleep(absl::Duration length) {
   const absl::MutexLock lock(mutex_);
   return !mutex_.AwaitWithTimeout(absl::Condition(&stopped_), length);
 }
 
-bool Trainer::Publish(const v1::Progress& progress) {
+void Trainer::Publish(const v1::Progress& progress) {
   const absl::Duration now = Uptime();
   const absl::MutexLock lock(mutex_);
   const bool advanced = progress.step() > progress_.step();
@@ -290,7 +302,6 @@ bool Trainer::Publish(const v1::Progress& progress) {
     }
     if (samples_.size() > kSamples) samples_.pop_front();
   }
-  return std::exchange(checkpoint_requested_, false);
 }
 
 void Trainer::Describe(v1::Job& job) const {

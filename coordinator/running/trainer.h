@@ -1,6 +1,7 @@
 // One run of a job: from its last checkpoint until it ends or is stopped.
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <memory>
 
@@ -25,6 +26,8 @@ class Trainer {
   // Whatever the outcome, it saves the last committed step first. Fails with kCancelled if it was stopped.
   absl::Status Run();
   void Stop();
+  // The same, but a job that has finished goes on trying to save its result.
+  void Pause() { crew_->Interrupt(); }
 
   const std::shared_ptr<Crew>& crew() const { return crew_; }
 
@@ -42,10 +45,9 @@ class Trainer {
     int64_t step;
   };
 
-  // Returns whether a checkpoint was requested since the last call.
-  bool Publish(const v1::Progress& progress);
+  void Publish(const v1::Progress& progress);
   // False if the run is stopped first.
-  bool Pause(absl::Duration length);
+  bool Sleep(absl::Duration length);
 
   const v1::JobDefinition job_;
   const std::shared_ptr<const Package> package_;
@@ -57,8 +59,8 @@ class Trainer {
   v1::Progress progress_ ABSL_GUARDED_BY(mutex_);
   std::deque<Sample> samples_ ABSL_GUARDED_BY(mutex_);
   double steps_per_second_ ABSL_GUARDED_BY(mutex_) = 0;
-  bool checkpoint_requested_ ABSL_GUARDED_BY(mutex_) = false;
   bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
+  std::atomic<bool> checkpoint_requested_ = false;
 };
 
 }  // namespace mlctl

@@ -1,6 +1,6 @@
 #include "coordinator/serving/job_service.h"
 
-#include <limits>
+#include <algorithm>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
@@ -120,17 +120,23 @@ class JobService final : public v1::JobService::Service {
 
   grpc::Status ReadMetrics(grpc::ServerContext* context, const v1::ReadMetricsRequest* request,
                            grpc::ServerWriter<v1::ReadMetricsResponse>* writer) override {
-    int64_t skip = request->after_lines();
+    // The lines that the client has, and those before `offset`.
+    int64_t sent = request->after_lines();
+    int64_t passed = 0;
     int64_t offset = 0;
     const auto send = [&](std::string_view lines) {
-      for (; skip > 0 && !lines.empty(); --skip) lines.remove_prefix(lines.find('\n') + 1);
+      for (; passed < sent && !lines.empty(); ++passed) lines.remove_prefix(lines.find('\n') + 1);
+      passed += std::ranges::count(lines, '\n');
+      sent = std::max(sent, passed);
       v1::ReadMetricsResponse response;
       response.set_lines(lines);
       return Write(*writer, response);
     };
     return Follow(*context, request->job(), request->follow(), [&](const v1::Job& job) -> absl::Status {
-      ASSIGN_OR_RETURN(offset,
-                       state_.FolderOf(job.id()).ReadMetrics(offset, std::numeric_limits<int64_t>::max(), send));
+      // What lies beyond is of steps that will be taken again.
+      const int64_t end = job.progress().metrics_bytes();
+      if (end < offset) offset = passed = 0;
+      ASSIGN_OR_RETURN(offset, state_.FolderOf(job.id()).ReadMetrics(offset, end, send));
       return absl::OkStatus();
     });
   }

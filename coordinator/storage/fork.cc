@@ -66,6 +66,7 @@ absl::Status Fork(const StateFolder& state, const JobRecord& parent, const Check
 
   const JobFolder folder = state.FolderOf(child.job.id());
   RETURN_IF_ERROR(MakeFolder(folder.path()));
+  RETURN_IF_ERROR(WriteFile(folder.forked(), parent.job.id()));
   ASSIGN_OR_RETURN(AtomicFile metrics, AtomicFile::Create(folder.metrics()));
   const auto append = [&](std::string_view lines) { return metrics.Append(lines); };
   ASSIGN_OR_RETURN(const int64_t copied,

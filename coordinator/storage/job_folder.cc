@@ -68,6 +68,15 @@ int64_t JobFolder::LatestStep() const {
   return 0;
 }
 
+v1::Progress JobFolder::LatestProgress() const {
+  for (const File& file : Files()) {
+    if (file.kind == CheckpointKind::kBest) continue;
+    if (auto progress = Checkpoint::PeekProgress(checkpoint(file.step, file.kind)); progress.ok())
+      return *std::move(progress);
+  }
+  return {};
+}
+
 absl::StatusOr<std::optional<Checkpoint>> JobFolder::OpenLatest(const JobLog& log) const {
   for (const File& file : Files()) {
     if (file.kind == CheckpointKind::kBest) continue;
@@ -80,6 +89,8 @@ absl::StatusOr<std::optional<Checkpoint>> JobFolder::OpenLatest(const JobLog& lo
                      " is damaged, falling back to what came before: ", opened.status().message()));
     RETURN_IF_ERROR(MoveDurably(path, path.string() + ".damaged"));
   }
+  if (std::filesystem::exists(forked()))
+    return absl::DataLossError("the job was forked, and no checkpoint of it is whole; fork it again");
   return std::nullopt;
 }
 
@@ -104,10 +115,17 @@ absl::StatusOr<Checkpoint> JobFolder::Open(const std::string& name, const JobLog
                                            : absl::StrCat("step ", step, " is not saved; see `mlctl checkpoints`"));
 }
 
-void JobFolder::Prune(CheckpointKind kind, int keep) const {
+void JobFolder::PrunePeriodic(int keep) const {
   std::error_code ignored;
-  for (const File& file : Files()) {
-    if (file.kind == kind && --keep < 0) std::filesystem::remove(checkpoint(file.step, kind), ignored);
+  for (const auto [step, kind] : Files()) {
+    if (kind == CheckpointKind::kPeriodic && --keep < 0) std::filesystem::remove(checkpoint(step, kind), ignored);
+  }
+}
+
+void JobFolder::PruneBest(int64_t step) const {
+  std::error_code ignored;
+  for (const auto [other, kind] : Files()) {
+    if (kind == CheckpointKind::kBest && other != step) std::filesystem::remove(checkpoint(other, kind), ignored);
   }
 }
 

@@ -26,6 +26,8 @@ class JobFolder {
 
   const Path& path() const { return path_; }
   Path metrics() const { return path_ / "metrics.jsonl"; }
+  // A file that says that the job did not start from its package's weights.
+  Path forked() const { return path_ / "forked"; }
   Path checkpoint(int64_t step, CheckpointKind kind) const;
 
   // Oldest first, one for each step.
@@ -34,14 +36,18 @@ class JobFolder {
   // The step of the checkpoint that the job would go on from, or zero.
   int64_t LatestStep() const;
 
+  // How far that checkpoint had come, by its header.
+  v1::Progress LatestProgress() const;
+
   // The newest that is whole, if any is. Damaged ones are set aside, and logged.
   absl::StatusOr<std::optional<Checkpoint>> OpenLatest(const JobLog& log) const;
 
   // By "latest" (or nothing), "best" or a step.
   absl::StatusOr<Checkpoint> Open(const std::string& name, const JobLog& log) const;
 
-  // Deletes all but the newest `keep` of a kind.
-  void Prune(CheckpointKind kind, int keep) const;
+  // Delete all the periodic checkpoints but the newest `keep`, and all the best but that of `step`.
+  void PrunePeriodic(int keep) const;
+  void PruneBest(int64_t step) const;
 
   // Gives the whole lines of metrics.jsonl between two offsets to `sink`, some at a time, and returns
   // the offset after the last.

@@ -2,6 +2,7 @@
 
 #include <SQLiteCpp/SQLiteCpp.h>
 #include <SQLiteCpp/VariadicBind.h>
+#include <fcntl.h>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status_macros.h"
@@ -95,6 +96,8 @@ auto JobStore::Run(Body body) -> decltype(body(std::declval<SQLite::Database&>()
 }
 
 absl::StatusOr<std::unique_ptr<JobStore>> JobStore::Open(const Path& path) {
+  // SQLite would let anyone read it, and gives its log the same mode.
+  RETURN_IF_ERROR(OpenFile(path, O_RDWR | O_CREAT, 0600).status());
   std::unique_ptr<JobStore> store(new JobStore);
   try {
     auto database = std::make_unique<SQLite::Database>(path.string(), SQLite::OPEN_READWRITE | SQLite::OPEN_CREATE);

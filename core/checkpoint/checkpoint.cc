@@ -13,7 +13,7 @@ namespace mlctl {
 namespace {
 
 constexpr const char* kFormat = "mlctl.checkpoint";
-constexpr const char* kVersion = "1";
+constexpr int kVersion = 1;
 constexpr std::string_view kGuessPrefix = "guess";
 
 // CRC-32C of the progress, then of each tensor's name, dtype, shape and bytes. They come sorted by name.
@@ -47,6 +47,13 @@ absl::StatusOr<Checkpoint> Checkpoint::Open(const Path& path) {
   return checkpoint;
 }
 
+absl::StatusOr<v1::Progress> Checkpoint::PeekProgress(const Path& path) {
+  ASSIGN_OR_RETURN(const SafetensorsFile file, SafetensorsFile::OpenAs(path, kFormat, kVersion));
+  v1::Progress progress;
+  RETURN_IF_ERROR(google::protobuf::json::JsonStringToMessage(file.metadata("progress"), &progress));
+  return progress;
+}
+
 absl::StatusOr<std::vector<TensorView>> Checkpoint::StateDict(const Package& package) const {
   std::vector<TensorView> tensors;
   for (int i = 0; i < package.manifest().tensors_size(); ++i) {
@@ -64,8 +71,10 @@ absl::Status WriteCheckpoint(const Path& path, const v1::Progress& progress, std
   std::string json;
   RETURN_IF_ERROR(google::protobuf::json::MessageToJsonString(progress, &json));
   std::ranges::sort(tensors, {}, &TensorView::name);
-  const Metadata metadata = {
-      {"format", kFormat}, {"version", kVersion}, {"progress", json}, {"checksum", Checksum(json, tensors)}};
+  const Metadata metadata = {{"format", kFormat},
+                             {"version", absl::StrCat(kVersion)},
+                             {"progress", json},
+                             {"checksum", Checksum(json, tensors)}};
   ASSIGN_OR_RETURN(AtomicFile file, AtomicFile::Create(path));
   RETURN_IF_ERROR(
       WriteSafetensors(std::move(tensors), metadata, [&](std::string_view bytes) { return file.Append(bytes); }));

@@ -27,6 +27,9 @@ struct Checkpoint {
   // Fails with kDataLoss on a file that is not as it was written.
   static absl::StatusOr<Checkpoint> Open(const Path& path);
 
+  // Reads the header alone, so it is quick and does not notice damage to the tensors.
+  static absl::StatusOr<v1::Progress> PeekProgress(const Path& path);
+
   // The module's `state_dict()`: these weights, with the package's fixed ones, under all their keys.
   absl::StatusOr<std::vector<TensorView>> StateDict(const Package& package) const;
 

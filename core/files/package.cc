@@ -17,7 +17,8 @@ constexpr std::string_view kOperatorList =
     ;
 
 bool IsAllowed(std::string_view name) {
-  static const std::set<std::string_view> kAllowed = absl::StrSplit(kOperatorList, '\n');
+  static const std::set<std::string_view> kAllowed =
+      absl::StrSplit(kOperatorList, '\n', [](std::string_view line) { return !line.empty() && line[0] != '#'; });
   return absl::ConsumePrefix(&name, "aten::") && kAllowed.contains(name.substr(0, name.find('.')));
 }
 
@@ -59,7 +60,7 @@ absl::Status CheckGraph(const v1::Graph& graph, int tensors) {
 
 absl::StatusOr<std::shared_ptr<const Package>> Package::Open(const Path& path) {
   auto package = std::make_shared<Package>();
-  ASSIGN_OR_RETURN(package->file_, SafetensorsFile::OpenAs(path, "mlctl.package", "1"));
+  ASSIGN_OR_RETURN(package->file_, SafetensorsFile::OpenAs(path, "mlctl.package", /*version=*/1));
   RETURN_IF_ERROR(package->ReadManifest()).SetPrepend() << "the package " << path.string() << " is damaged: ";
   RETURN_IF_ERROR(CheckOperators(package->manifest_.train()));
   RETURN_IF_ERROR(CheckOperators(package->manifest_.eval()));

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "core/files/dtype.h"
 
@@ -30,14 +31,14 @@ absl::StatusOr<SafetensorsFile> SafetensorsFile::Open(const Path& path) {
   return file;
 }
 
-absl::StatusOr<SafetensorsFile> SafetensorsFile::OpenAs(const Path& path, std::string_view format,
-                                                        std::string_view version) {
+absl::StatusOr<SafetensorsFile> SafetensorsFile::OpenAs(const Path& path, std::string_view format, int version) {
   ASSIGN_OR_RETURN(SafetensorsFile file, Open(path));
-  if (file.metadata("format") != format) {
+  int found = 0;
+  if (file.metadata("format") != format || !absl::SimpleAtoi(file.metadata("version"), &found) || found < 1) {
     return absl::InvalidArgumentError(absl::StrCat(path.string(), " is not in the format ", format));
   }
-  if (file.metadata("version") != version) {
-    return absl::FailedPreconditionError(absl::StrCat(path.string(), " has format version ", file.metadata("version"),
+  if (found > version) {
+    return absl::FailedPreconditionError(absl::StrCat(path.string(), " has format version ", found,
                                                       ", and this mlctl reads version ", version, "; upgrade mlctl"));
   }
   return file;

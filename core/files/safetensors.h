@@ -27,8 +27,8 @@ class SafetensorsFile {
  public:
   static absl::StatusOr<SafetensorsFile> Open(const Path& path);
 
-  // Opens one of mlctl's own files, whose metadata must name this format and version.
-  static absl::StatusOr<SafetensorsFile> OpenAs(const Path& path, std::string_view format, std::string_view version);
+  // Opens one of mlctl's own files, whose metadata must name this format, and no later version.
+  static absl::StatusOr<SafetensorsFile> OpenAs(const Path& path, std::string_view format, int version);
 
   const std::map<std::string, TensorView>& tensors() const { return tensors_; }
   absl::StatusOr<TensorView> Find(const std::string& name) const;

@@ -20,8 +20,8 @@ namespace {
 constexpr int kDefaultSlots = 8;
 
 // This process's cgroup (version 2) and those above it, each of which may set a limit.
-std::vector<Path> Cgroups() {
-  std::vector<Path> folders = {"/sys/fs/cgroup"};
+std::vector<Path> Cgroups(const Path& root) {
+  std::vector<Path> folders = {root};
   std::ifstream file("/proc/self/cgroup");
   for (std::string line; std::getline(file, line);) {
     std::string_view name = line;
@@ -43,11 +43,11 @@ Path XdgFolder(const char* variable, const Path& under_home) {
 
 }  // namespace
 
-int UsableCores() {
+int UsableCores(const Path& cgroups) {
   cpu_set_t affinity;
   int cores = sched_getaffinity(0, sizeof affinity, &affinity) == 0 ? CPU_COUNT(&affinity)
                                                                     : static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN));
-  for (const Path& cgroup : Cgroups()) {
+  for (const Path& cgroup : Cgroups(cgroups)) {
     double quota = 0;
     double period = 0;
     if (std::ifstream(cgroup / "cpu.max") >> quota >> period) {
@@ -57,9 +57,9 @@ int UsableCores() {
   return cores;
 }
 
-int64_t UsableMemory() {
+int64_t UsableMemory(const Path& cgroups) {
   int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  for (const Path& cgroup : Cgroups()) {
+  for (const Path& cgroup : Cgroups(cgroups)) {
     if (int64_t limit = 0; std::ifstream(cgroup / "memory.max") >> limit) bytes = std::min(bytes, limit);
   }
   return bytes;

@@ -10,10 +10,10 @@
 namespace mlctl {
 
 // Cores by affinity, less where the cgroup's quota allows fewer.
-int UsableCores();
+int UsableCores(const Path& cgroups = "/sys/fs/cgroup");
 
 // Bytes of memory, less where the cgroup allows fewer.
-int64_t UsableMemory();
+int64_t UsableMemory(const Path& cgroups = "/sys/fs/cgroup");
 
 // Threads of a CPU slot where nobody chose. Threads change a job's bits, so this depends on the
 // machine alone and never on the number of workers.

@@ -90,6 +90,11 @@ void Process::Signal(int signal) const {
   if (!status_) kill(pid_, signal);
 }
 
+bool Process::IsFrozen() const {
+  siginfo_t info{};
+  return !status_ && waitid(P_PID, pid_, &info, WSTOPPED | WNOHANG | WNOWAIT) == 0 && info.si_pid != 0;
+}
+
 bool Process::Wait(absl::Duration timeout) {
   if (!status_ && AwaitReadable({exit_fd_.get()}, timeout)) {
     TEMP_FAILURE_RETRY(waitpid(pid_, &status_.emplace(), 0));

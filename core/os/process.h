@@ -35,6 +35,9 @@ class Process {
   const Fd& exit_fd() const { return exit_fd_; }
   void Signal(int signal) const;
 
+  // Whether a signal has stopped it, and none has let it go on.
+  bool IsFrozen() const;
+
   // Whether it has ended, by now or within `timeout`.
   bool Wait(absl::Duration timeout);
 

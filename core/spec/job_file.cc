@@ -6,11 +6,6 @@
 #include "absl/strings/str_cat.h"
 
 namespace mlctl {
-namespace {
-
-constexpr int64_t kMaxJobFileBytes = 1 << 20;
-
-}  // namespace
 
 absl::Status ApplyOverrides(std::span<const std::string> overrides, v1::JobSpec& spec, Origins& origins) {
   Origins overridden;
@@ -63,7 +58,7 @@ void ForEachPath(v1::JobSpec& spec, absl::FunctionRef<Path(const std::string& fi
 absl::StatusOr<JobFile> JobFile::Load(const Path& path, std::span<const std::string> overrides) {
   JobFile job;
   job.path_ = path;
-  ASSIGN_OR_RETURN(const std::string text, ReadFile(path, kMaxJobFileBytes));
+  ASSIGN_OR_RETURN(const std::string text, ReadFile(path, kMaxYamlBytes));
   RETURN_IF_ERROR(ReadYaml(text, path.string(), job.spec_, job.origins_));
   RETURN_IF_ERROR(ApplyOverrides(overrides, job.spec_, job.origins_));
   if (const std::optional<SpecFault> fault = CheckSpec(job.spec_)) return job.Locate(*fault);

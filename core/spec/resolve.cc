@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "core/files/dtype.h"
+#include "core/text/plural.h"
 #include "core/training/batches.h"
 #include "core/training/round_engine.h"
 
@@ -19,8 +20,8 @@ constexpr int64_t kMaxMicroBatches = 1 << 24;
 
 Fault CheckColumns(const v1::Dataset& data, const v1::Graph& graph, const std::string& field) {
   if (data.columns().empty() || data.columns_size() != graph.inputs_size()) {
-    return SpecFault{field,
-                     absl::StrCat("has ", data.columns_size(), " columns, and the model takes ", graph.inputs_size())};
+    return SpecFault{field, absl::StrCat("has ", Count(data.columns_size(), "column"), ", and the model takes ",
+                                         graph.inputs_size())};
   }
   for (int i = 0; i < data.columns_size(); ++i) {
     const v1::Column& column = data.columns(i);
@@ -66,8 +67,9 @@ int ChooseMicroBatchSize(const v1::JobDefinition& job, const v1::Package& packag
   const int whole = job.spec().global_batch_size();
   if (!package.no_split_reason().empty()) return whole;
   const int most = package.train().max_rows() > 0 ? std::min(whole, package.train().max_rows()) : whole;
-  for (int parts = std::clamp(slots / WindowOf(job.spec(), package), 1, whole); parts > 1; --parts) {
-    const int size = std::min<int64_t>(most, CeilDiv(whole, parts));
+  const int rows = static_cast<int>(std::min<int64_t>(whole, RowsOf(job.train())));
+  for (int parts = std::clamp(slots / WindowOf(job.spec(), package), 1, rows); parts > 1; --parts) {
+    const int size = std::min<int64_t>(most, CeilDiv(rows, parts));
     if (!CheckMicroBatches(job, package, size)) return size;
   }
   return most;

@@ -1,6 +1,7 @@
 #include "core/spec/yaml_reader.h"
 
 #include <yaml-cpp/depthguard.h>
+#include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
 
 #include <algorithm>
@@ -8,17 +9,20 @@
 #include <limits>
 #include <set>
 #include <span>
+#include <sstream>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/time.h"
 #include "core/spec/scalars.h"
-#include "core/spec/suggest.h"
+#include "core/text/suggest.h"
 #include "google/protobuf/duration.pb.h"
 #include "google/protobuf/util/time_util.h"
 #include "utf8_validity.h"
@@ -50,6 +54,19 @@ std::string Describe(const YAML::Node& node) {
   return node.IsSequence() ? "a list" : "a mapping";
 }
 
+// What an editor does not show, and the line at which the parser gave up.
+std::string Hint(std::string_view text, const YAML::Mark& mark) {
+  std::string hint;
+  if (absl::StrContains(text, "\n\t")) hint = "; indent with spaces, not tabs";
+  if (absl::StrContains(text, "\u00a0")) hint = "; the file has no-break spaces, as text from a web page does";
+  if (absl::StrContains(text, '\r') && !absl::StrContains(text, '\n')) return "; its lines end in CR alone";
+  const std::vector<std::string_view> lines = absl::StrSplit(text, '\n');
+  if (mark.line >= 0 && mark.line < std::ssize(lines) && !lines[mark.line].empty()) {
+    absl::StrAppend(&hint, "\n  ", absl::StripTrailingAsciiWhitespace(lines[mark.line].substr(0, 120)));
+  }
+  return hint;
+}
+
 bool IsSection(const FieldDescriptor& field) {
   const Descriptor* type = field.message_type();
   return type != nullptr && type != v1::Value::descriptor() && type != google::protobuf::Duration::descriptor();
@@ -68,6 +85,28 @@ void FindByName(const Descriptor& type, std::string_view name, const std::string
     const FieldDescriptor& field = *type.field(i);
     if (field.name() == name) out.push_back(Join(path, name));
     if (IsSection(field)) FindByName(*field.message_type(), name, Join(path, field.name()), out);
+  }
+}
+
+// yaml-cpp never gets past a comma outside any brackets, and finds empty documents there for ever.
+void RefuseStrayComma(const std::string& text) {
+  struct Starts final : YAML::EventHandler {
+    void OnDocumentStart(const YAML::Mark& mark) override {
+      if (std::exchange(last, mark.pos) == mark.pos) throw YAML::ParserException(mark, "a stray comma");
+    }
+    void OnDocumentEnd() override {}
+    void OnNull(const YAML::Mark&, YAML::anchor_t) override {}
+    void OnAlias(const YAML::Mark&, YAML::anchor_t) override {}
+    void OnScalar(const YAML::Mark&, const std::string&, YAML::anchor_t, const std::string&) override {}
+    void OnSequenceStart(const YAML::Mark&, const std::string&, YAML::anchor_t, YAML::EmitterStyle::value) override {}
+    void OnSequenceEnd() override {}
+    void OnMapStart(const YAML::Mark&, const std::string&, YAML::anchor_t, YAML::EmitterStyle::value) override {}
+    void OnMapEnd() override {}
+
+    int last = -1;
+  } starts;
+  std::istringstream stream(text);
+  for (YAML::Parser parser(stream); parser.HandleNextDocument(starts);) {
   }
 }
 
@@ -117,13 +156,13 @@ class Reader {
 absl::StatusOr<YAML::Node> Reader::Parse(const std::string& text) {
   std::vector<YAML::Node> documents;
   try {
+    RefuseStrayComma(text);
     documents = YAML::LoadAll(text);
   } catch (const YAML::DeepRecursion& error) {
     return absl::InvalidArgumentError(absl::StrCat(Where(error.mark), ": nested deeper than ", kMaxDepth, " levels"));
   } catch (const YAML::Exception& error) {
-    const bool tabs = text.find("\n\t") != std::string::npos;
-    return absl::InvalidArgumentError(absl::StrCat(Where(error.mark), ": this is not valid YAML (", error.msg, ")",
-                                                   tabs ? "; indent with spaces, not tabs" : ""));
+    return absl::InvalidArgumentError(
+        absl::StrCat(Where(error.mark), ": this is not valid YAML (", error.msg, ")", Hint(text, error.mark)));
   }
   const YAML::Node* found = nullptr;
   for (const YAML::Node& document : documents) {
@@ -359,6 +398,8 @@ absl::Status ReadYaml(const std::string& text, std::string_view file, Message& m
 
 absl::Status ApplyOverride(std::string_view assignment, Message& message, Origins& origins) {
   const std::string source = absl::StrCat("--set ", assignment);
+  if (std::ssize(assignment) > kMaxYamlBytes)
+    return absl::InvalidArgumentError(absl::StrCat("an override is over the limit of ", kMaxYamlBytes, " bytes"));
   const size_t equals = assignment.find('=');
   const std::vector<std::string> keys = absl::StrSplit(assignment.substr(0, equals), '.');
   if (equals == std::string_view::npos || std::ssize(keys) > kMaxDepth / 2 ||

@@ -10,6 +10,8 @@
 
 namespace mlctl {
 
+inline constexpr int64_t kMaxYamlBytes = 1 << 20;
+
 // Where each field was given, by its dotted path: "optimizer.lr" → "job.yaml:7".
 using Origins = std::map<std::string, std::string>;
 

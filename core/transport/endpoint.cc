@@ -31,6 +31,8 @@ absl::Status Endpoint::Save(const Path& path) const {
   out << YAML::BeginMap << "address" << YAML::DoubleQuoted << address << "token" << YAML::DoubleQuoted << token;
   if (!certificate.empty()) out << "server_name" << server_name << "certificate" << YAML::Literal << certificate;
   out << YAML::EndMap << YAML::Newline;
+  // A coordinator must be able to start on a full disk, so that jobs can be deleted from it.
+  if (ReadFile(path, kMaxFileBytes).value_or("") == out.c_str()) return absl::OkStatus();
   return WriteFile(path, out.c_str(), 0600);
 }
 

@@ -9,7 +9,7 @@ namespace mlctl {
 
 void Link::Share(const std::shared_ptr<Segment>& segment, bool writable) {
   {
-    const absl::MutexLock lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     if (!segments_.try_emplace(segment->id(), Shared{.segment = segment, .peer_writes = writable}).second) return;
   }
   v1::Frame frame;
@@ -35,7 +35,7 @@ absl::StatusOr<v1::Frame> Link::Receive() {
 }
 
 absl::StatusOr<std::shared_ptr<Segment>> Link::Find(int64_t id) const {
-  const absl::MutexLock lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   const auto found = segments_.find(id);
   if (found == segments_.end()) return absl::InvalidArgumentError(absl::StrCat("segment ", id, " was never shared"));
   return found->second.segment;
@@ -46,13 +46,13 @@ absl::Status Link::Accept(const v1::SegmentOffer& offer, Fd attached) {
   ASSIGN_OR_RETURN(auto segment, shares_memory()
                                      ? Segment::Map(std::move(attached), offer.size(), offer.id(), offer.writable())
                                      : Segment::Create(offer.size(), offer.id()));
-  const absl::MutexLock lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   segments_[offer.id()] = {.segment = std::move(segment), .peer_writes = !shares_memory()};
   return absl::OkStatus();
 }
 
 absl::Status Link::Fill(const v1::Chunk& chunk) {
-  const absl::MutexLock lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   const auto found = segments_.find(chunk.segment());
   if (found == segments_.end() || !found->second.peer_writes || chunk.offset() < 0 ||
       chunk.offset() > found->second.segment->size() - std::ssize(chunk.data())) {

@@ -2,11 +2,10 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 
-#include "absl/base/thread_annotations.h"
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
 #include "core/transport/segment.h"
 #include "mlctl/v1/frame.pb.h"
 
@@ -58,8 +57,9 @@ class Link {
   absl::Status Fill(const v1::Chunk& chunk);
 
   const End end_;
-  mutable absl::Mutex mutex_;
-  absl::flat_hash_map<int64_t, Shared> segments_ ABSL_GUARDED_BY(mutex_);
+  // The standard one here and in the links, since ThreadSanitizer cannot see into a prebuilt abseil.
+  mutable std::mutex mutex_;
+  absl::flat_hash_map<int64_t, Shared> segments_;
 };
 
 }  // namespace mlctl

@@ -62,7 +62,7 @@ class LocalLink final : public Link {
     const auto size = static_cast<uint32_t>(frame.ByteSizeLong());
     std::string bytes(reinterpret_cast<const char*>(&size), sizeof size);
     if (!frame.AppendToString(&bytes)) Close();
-    const absl::MutexLock lock(write_mutex_);
+    const std::scoped_lock lock(write_mutex_);
     for (size_t done = 0; done < bytes.size();) {
       Envelope envelope(&bytes[done], bytes.size() - done);
       if (attached >= 0 && done == 0) {
@@ -99,7 +99,7 @@ class LocalLink final : public Link {
   }
 
   Fd socket_;
-  absl::Mutex write_mutex_;
+  std::mutex write_mutex_;
   std::string received_;
 };
 

@@ -5,8 +5,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "core/transport/limits.h"
-
 namespace mlctl {
 namespace {
 
@@ -26,7 +24,6 @@ std::vector<std::pair<std::string, int>> SharedChannelArguments() {
       // A stream is quiet for as long as a step takes, and its pings must not count against it.
       {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0},
       {GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0},
-      {GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, kMaxMessageBytes},
   };
 }
 
@@ -44,6 +41,8 @@ grpc::Status ToGrpc(const absl::Status& status) {
 absl::StatusOr<Connection> Connection::Open(const Endpoint& endpoint) {
   grpc::ChannelArguments arguments;
   for (const auto& [name, value] : SharedChannelArguments()) arguments.SetInt(name, value);
+  // A list of jobs may be long, and a coordinator is trusted.
+  arguments.SetMaxReceiveMessageSize(-1);
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, kReconnectMs);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, kReconnectMs);

@@ -15,7 +15,7 @@
 
 namespace mlctl {
 
-// The channel arguments that both ends must agree on: keepalive and message sizes.
+// The channel arguments that both ends must agree on, which are those of keepalive.
 std::vector<std::pair<std::string, int>> SharedChannelArguments();
 
 // The `authorization` header that carries a token.

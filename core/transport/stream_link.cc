@@ -6,9 +6,10 @@ StreamLink::StreamLink(End end, Stream stream, size_t chunk_bytes)
     : Link(end), stream_(std::move(stream)), chunk_bytes_(chunk_bytes), writer_([this] { WriteUntilClosed(); }) {}
 
 void StreamLink::Close() {
-  const absl::MutexLock lock(queue_mutex_);
+  const std::scoped_lock lock(queue_mutex_);
   if (!std::exchange(closed_, true)) stream_.cancel();
   queue_.clear();
+  queued_.notify_one();
 }
 
 void StreamLink::Detach() {
@@ -21,15 +22,17 @@ absl::Status StreamLink::Read(v1::Frame& frame, Fd& /*attached*/) {
 }
 
 void StreamLink::Enqueue(Item item) {
-  const absl::MutexLock lock(queue_mutex_);
+  const std::scoped_lock lock(queue_mutex_);
   if (!closed_) queue_.push_back(std::move(item));
+  queued_.notify_one();
 }
 
 void StreamLink::WriteUntilClosed() {
   while (true) {
     Item item;
     {
-      const absl::MutexLock lock(queue_mutex_, absl::Condition(this, &StreamLink::HasWork));
+      std::unique_lock lock(queue_mutex_);
+      queued_.wait(lock, [&] { return closed_ || !queue_.empty(); });
       if (closed_) return;
       item = std::move(queue_.front());
       queue_.pop_front();

@@ -1,6 +1,7 @@
 // The link over a gRPC stream. Each end has its own copy of a segment, and publishing sends it in chunks.
 #pragma once
 
+#include <condition_variable>
 #include <deque>
 #include <functional>
 #include <thread>
@@ -50,14 +51,14 @@ class StreamLink final : public Link {
   void Enqueue(Item item);
   void WriteUntilClosed();
   bool Write(const Item& item) const;
-  bool HasWork() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(queue_mutex_) { return closed_ || !queue_.empty(); }
 
   const Stream stream_;
   const size_t chunk_bytes_;
-  absl::Mutex queue_mutex_;
+  std::mutex queue_mutex_;
+  std::condition_variable queued_;
   // Short, since an executor has one task at a time.
-  std::deque<Item> queue_ ABSL_GUARDED_BY(queue_mutex_);
-  bool closed_ ABSL_GUARDED_BY(queue_mutex_) = false;
+  std::deque<Item> queue_;
+  bool closed_ = false;
   std::thread writer_;
 };
 

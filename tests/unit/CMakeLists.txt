@@ -1,0 +1,32 @@
+find_package(GTest CONFIG REQUIRED)
+
+add_library(mlctl_fixtures STATIC fixtures.cc)
+target_link_libraries(mlctl_fixtures PUBLIC mlctl_core)
+
+add_library(mlctl_parsers STATIC parsers.cc)
+target_link_libraries(mlctl_parsers PUBLIC mlctl_fixtures mlctl_client mlctl_executor)
+
+# The state machines and the transport, which are apart so that they can be built alone for ThreadSanitizer.
+add_library(mlctl_thread_tests OBJECT
+  planning_test.cc
+  simulation_test.cc
+  transport_test.cc)
+target_link_libraries(mlctl_thread_tests PUBLIC mlctl_fixtures mlctl_planning GTest::gmock_main)
+add_executable(mlctl-thread-tests EXCLUDE_FROM_ALL)
+target_link_libraries(mlctl-thread-tests PRIVATE mlctl_thread_tests)
+
+add_executable(mlctl-unit-tests
+  files_test.cc
+  graph_test.cc
+  parameter_server_test.cc
+  parsers_test.cc
+  spec_test.cc
+  training_test.cc)
+target_link_libraries(mlctl-unit-tests PRIVATE mlctl_thread_tests mlctl_parsers)
+
+# Every build compiles the fuzzer's entry points. Only clang can link them.
+add_library(mlctl_fuzzer OBJECT fuzzer.cc)
+target_link_libraries(mlctl_fuzzer PUBLIC mlctl_parsers)
+add_executable(mlctl-fuzzer EXCLUDE_FROM_ALL)
+target_link_libraries(mlctl-fuzzer PRIVATE mlctl_fuzzer)
+target_link_options(mlctl-fuzzer PRIVATE -fsanitize=fuzzer)

@@ -21,6 +21,11 @@ constexpr absl::Duration kShortestLife = absl::Milliseconds(500);
 // Within the 30 seconds that Kubernetes and Slurm allow by default.
 constexpr absl::Duration kDrainTimeout = absl::Seconds(25);
 
+// As long as the coordinator waits for a worker that is frozen whole. It is counted in looks, so that time
+// for which the agent was frozen too does not count.
+constexpr absl::Duration kLookEvery = absl::Seconds(1);
+constexpr int kMostFrozenLooks = 20;
+
 struct Slot {
   std::optional<Process> executor;
   // Open until the executor has been told its setup.
@@ -29,6 +34,7 @@ struct Slot {
   absl::Duration started = -absl::InfiniteDuration();
   // Whether its end is expected.
   bool stopped = false;
+  int frozen_looks = 0;
 };
 
 bool IsFinal(const absl::Status& status) {
@@ -50,6 +56,7 @@ class Agent {
       if (!session_ && !draining() && Uptime() >= rejoin_at_) Join();
       for (int index = 0; index < options_.slots; ++index) RETURN_IF_ERROR(Tend(index));
       if (Drained()) break;
+      if (Uptime() >= look_at_) EndFrozenExecutors();
       AwaitEvent();
       if (session_) RETURN_IF_ERROR(TakeNews());
     }
@@ -109,6 +116,17 @@ class Agent {
     return absl::OkStatus();
   }
 
+  void EndFrozenExecutors() {
+    look_at_ = Uptime() + kLookEvery;
+    for (int index = 0; index < options_.slots; ++index) {
+      Slot& slot = slots_[index];
+      slot.frozen_looks = slot.executor && slot.executor->IsFrozen() ? slot.frozen_looks + 1 : 0;
+      if (slot.frozen_looks != kMostFrozenLooks) continue;
+      ReportCrash(index, absl::StrCat("was frozen for ", absl::FormatDuration(kLookEvery * kMostFrozenLooks)));
+      Stop(slot, SIGKILL);
+    }
+  }
+
   static absl::Status Start(Slot& slot) {
     ASSIGN_OR_RETURN(auto ends, SocketPair());
     ASSIGN_OR_RETURN(Process executor, Process::Start({.arguments = {InstalledFile("bin/mlctl-executor")},
@@ -146,11 +164,11 @@ class Agent {
 
   void AwaitEvent() {
     std::vector<int> fds = {signals_.get()};
-    absl::Duration deadline = drain_deadline_;
+    absl::Duration deadline = std::min(drain_deadline_, look_at_);
     if (session_) {
       fds.push_back(session_->fd());
     } else if (!draining()) {
-      deadline = rejoin_at_;
+      deadline = std::min(deadline, rejoin_at_);
     }
     for (const Slot& slot : slots_) {
       if (slot.executor) {
@@ -194,6 +212,7 @@ class Agent {
   std::optional<Session> session_;
   std::optional<v1::JoinResponse::Welcome> welcome_;
   absl::Duration rejoin_at_;
+  absl::Duration look_at_;
   absl::Duration drain_deadline_ = absl::InfiniteDuration();
   // Whether the log says that the coordinator is out of reach.
   bool warned_ = false;

@@ -6,14 +6,17 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_split.h"
 #include "core/training/aten.h"
 #include "worker/graph/arguments.h"
 #include "worker/graph/autocast.h"
 #include "worker/graph/builtins.h"
+#include "worker/graph/convolution.h"
+#include "worker/graph/strides.h"
 
 namespace mlctl {
 namespace {
+
+constexpr std::string_view kConvolution = "aten::conv2d";
 
 [[noreturn]] void Blame(const v1::Node& node, const std::exception& error) {
   throw std::runtime_error(absl::StrCat(node.source(), node.source().empty() ? "" : ": ", node.op(), node.builtin(),
@@ -29,10 +32,11 @@ double NumberOf(const c10::IValue& value) {
 // One node, ready to run.
 class Interpreter::Instruction {
  public:
-  explicit Instruction(const v1::Node& node) : node_(node) {
+  Instruction(const v1::Node& node, bool free_layout) : node_(node) {
     if (!node.autocast().empty()) autocast_ = ScalarTypeOf(node.autocast());
     if (node.has_op()) {
       BindOperator();
+      if (free_layout && node.op() == kConvolution) builtin_ = Convolve;
     } else if (node.has_builtin()) {
       builtin_ = FindBuiltin(node.builtin());
       for (const v1::Argument& argument : node.args()) Bind(argument, nullptr);
@@ -59,8 +63,7 @@ class Interpreter::Instruction {
   };
 
   void BindOperator() {
-    const auto [name, overload] = std::pair<std::string, std::string>(absl::StrSplit(node_.op(), '.'));
-    operator_ = c10::Dispatcher::singleton().findSchema({name, overload});
+    operator_ = FindOperator(node_);
     TORCH_CHECK(operator_, "this worker's LibTorch has no such operator; export with the PyTorch version that it has");
     int bound = 0;
     for (const c10::Argument& parameter : operator_->schema().arguments()) {
@@ -93,10 +96,10 @@ class Interpreter::Instruction {
     for (const Variable& variable : variables_) {
       stack[variable.position] = EvaluateArgument(*variable.argument, variable.parameter, values);
     }
-    if (!operator_) return builtin_(stack);
 
     const c10::AutoGradMode grad_mode(c10::GradMode::is_enabled() && !node_.no_grad());
     const Autocast autocast(autocast_);
+    if (builtin_) return builtin_(stack);
     operator_->callBoxed(stack);
     if (stack.size() > 1) return c10::ivalue::Tuple::create(std::move(stack));
     return stack.empty() ? c10::IValue() : std::move(stack[0]);
@@ -104,6 +107,7 @@ class Interpreter::Instruction {
 
   const v1::Node& node_;
   std::optional<c10::OperatorHandle> operator_;
+  // A builtin, or what stands in for the operator.
   Builtin builtin_;
   std::optional<at::ScalarType> autocast_;
   // The arguments, with gaps for the variables.
@@ -114,10 +118,11 @@ class Interpreter::Instruction {
 
 Interpreter::Interpreter(const v1::Graph& graph) : graph_(graph) {
   const int size = graph.nodes_size();
+  const bool free_layout = IgnoresStridesOf(kConvolution, graph);
   std::vector<int> last_use(size);
   for (int i = 0; i < size; ++i) {
     try {
-      instructions_.emplace_back(graph.nodes(i));
+      instructions_.emplace_back(graph.nodes(i), free_layout);
     } catch (const std::exception& error) {
       Blame(graph.nodes(i), error);
     }

@@ -1,4 +1,4 @@
-#include "core/spec/suggest.h"
+#include "core/text/suggest.h"
 
 #include <algorithm>
 

@@ -1,0 +1,152 @@
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include "coordinator/planning/dispatcher.h"
+#include "coordinator/planning/scheduler.h"
+
+namespace mlctl {
+namespace {
+
+using absl::Milliseconds;
+using absl::Seconds;
+using ::testing::ElementsAre;
+using ::testing::Field;
+using ::testing::HasSubstr;
+using ::testing::IsEmpty;
+
+Demand Job(int64_t order, int min_slots, int max_slots = 100, int priority = 0) {
+  return {.job = std::to_string(order),
+          .priority = priority,
+          .order = order,
+          .min_slots = min_slots,
+          .max_slots = max_slots,
+          .tasks = 100};
+}
+
+Demand Running(Demand demand) {
+  demand.running = true;
+  return demand;
+}
+
+auto Slots(int slots) { return Field(&Grant::slots, slots); }
+auto Because(const char* reason) { return Field(&Grant::reason, HasSubstr(reason)); }
+
+TEST(Scheduler, SharesEvenlyBetweenMinAndMax) {
+  EXPECT_THAT(Allocate(std::vector{Job(1, 1), Job(2, 1, 2), Job(3, 5)}, 11, 0),
+              ElementsAre(Slots(4), Slots(2), Slots(5)));
+}
+
+TEST(Scheduler, AMinimumIsAllOrNothingAndNobodyJumpsTheQueue) {
+  EXPECT_THAT(Allocate(std::vector{Job(1, 3), Job(2, 3), Job(3, 1)}, 4, 0),
+              ElementsAre(Slots(4), Because("it needs 3 slots"), Because("job 2 is ahead")));
+}
+
+TEST(Scheduler, AJobTooLargeForTheClusterHoldsNobodyUp) {
+  EXPECT_THAT(Allocate(std::vector{Job(1, 9), Job(2, 1)}, 4, 0),
+              ElementsAre(Because("the cluster has 4 slots"), Slots(4)));
+}
+
+TEST(Scheduler, OnlyAHigherPriorityPreempts) {
+  EXPECT_THAT(Allocate(std::vector{Job(1, 2), Running(Job(2, 2))}, 2, 0), ElementsAre(Slots(0), Slots(2)));
+  EXPECT_THAT(Allocate(std::vector{Running(Job(1, 2)), Job(2, 1, 100, 1)}, 2, 0), ElementsAre(Slots(0), Slots(2)));
+}
+
+TEST(Scheduler, JobsWaitForMemory) {
+  std::vector<Demand> demands = {Job(1, 1), Job(2, 1)};
+  demands[0].memory = demands[1].memory = 60;
+  EXPECT_THAT(Allocate(demands, 4, 100), ElementsAre(Slots(4), Because("memory")));
+}
+
+TEST(Scheduler, MemoryBoundsAJobsSlotsAndAJobThatCanNeverFitHoldsNobodyUp) {
+  std::vector<Demand> demands = {Job(1, 1), Job(2, 1)};
+  demands[0].memory = 101;
+  demands[1].memory = 40;
+  demands[1].slot_memory = 20;
+  EXPECT_THAT(Allocate(demands, 8, 100),
+              ElementsAre(AllOf(Slots(0), Because("does not fit")), AllOf(Slots(3), Because("--memory"))));
+}
+
+TEST(Scheduler, AJobWithFewTasksTakesOneSpareAndSaysHowToUseTheRest) {
+  Demand demand = Job(1, 1);
+  demand.tasks = 2;
+  EXPECT_THAT(Allocate(std::vector{demand}, 8, 0), ElementsAre(AllOf(Slots(3), Because("micro_batch_size"))));
+  EXPECT_THAT(Allocate(std::vector{Job(1, 1, 2)}, 8, 0), ElementsAre(AllOf(Slots(2), Because("slots.max"))));
+}
+
+class DispatcherTest : public ::testing::Test {
+ protected:
+  DispatcherTest() {
+    dispatcher_.Add(1);
+    dispatcher_.Add(2);
+  }
+
+  // Plays a round out with executors of these paces, and returns how many micro-batches each answered for.
+  std::map<ExecutorId, int> Play(int micro_batches, std::map<ExecutorId, absl::Duration> paces) {
+    dispatcher_.Begin({&micro_batches, 1}, /*validation=*/false);
+    std::map<ExecutorId, int> done;
+    while (!dispatcher_.done()) {
+      for (const auto& [executor, task] : dispatcher_.Dispatch(now_)) {
+        ends_.emplace(now_ + (paces[executor] * dispatcher_.tasks()[task].micro_batches), executor);
+      }
+      const auto [end, executor] = *ends_.begin();
+      now_ = std::min(end, dispatcher_.NextDeadline());
+      if (now_ < end) continue;
+      ends_.erase(ends_.begin());
+      if (const auto task = dispatcher_.Answer(executor, now_))
+        done[executor] += dispatcher_.tasks()[*task].micro_batches;
+    }
+    return done;
+  }
+
+  Dispatcher dispatcher_;
+  absl::Duration now_;
+  std::multimap<absl::Duration, ExecutorId> ends_;
+};
+
+TEST_F(DispatcherTest, EqualExecutorsTakeOneSubtreeEach) {
+  Play(16, {{1, Seconds(1)}, {2, Seconds(1)}});
+  EXPECT_THAT(dispatcher_.tasks(), ElementsAre(Field(&Dispatcher::Task::first, 0), Field(&Dispatcher::Task::first, 8)));
+}
+
+TEST_F(DispatcherTest, AFasterExecutorTakesMore) {
+  const std::map<ExecutorId, absl::Duration> paces = {{1, Milliseconds(3)}, {2, Milliseconds(1)}};
+  Play(16, paces);
+  EXPECT_EQ(Play(16, paces), (std::map<ExecutorId, int>{{1, 4}, {2, 12}}));
+}
+
+TEST_F(DispatcherTest, AFrozenExecutorCostsThreeTasksOnceAndIsThenReaped) {
+  Play(2, {{1, Seconds(1)}, {2, Seconds(1)}});
+  const absl::Duration start = now_;
+  EXPECT_EQ(Play(2, {{1, Seconds(1)}, {2, Seconds(1000)}}), (std::map<ExecutorId, int>{{1, 2}}));
+  EXPECT_EQ(now_ - start, Seconds(3) + Milliseconds(100));
+  Play(2, {{1, Seconds(1)}});
+  EXPECT_EQ(now_ - start, Seconds(5) + Milliseconds(100));
+  EXPECT_THAT(dispatcher_.Hung(now_), IsEmpty());
+  EXPECT_THAT(dispatcher_.Hung(start + Seconds(110)), ElementsAre(2));
+  // Its answer is to a round that is over.
+  EXPECT_EQ(dispatcher_.Answer(2, now_), std::nullopt);
+}
+
+TEST_F(DispatcherTest, AnExecutorThatWasSlowOnceGetsItsShareBack) {
+  Play(2, {{1, Milliseconds(1)}, {2, Seconds(2)}});
+  while (now_ < Seconds(6)) Play(2, {{1, Milliseconds(1)}, {2, Milliseconds(1)}});
+  EXPECT_EQ(Play(2, {{1, Milliseconds(1)}, {2, Milliseconds(1)}}), (std::map<ExecutorId, int>{{1, 1}, {2, 1}}));
+}
+
+TEST_F(DispatcherTest, AFirstStepMayTakeAsLongAsItLikes) {
+  const int micro_batches = 2;
+  dispatcher_.Begin({&micro_batches, 1}, /*validation=*/false);
+  EXPECT_EQ(dispatcher_.Dispatch(now_).size(), 2);
+  EXPECT_THAT(dispatcher_.Hung(absl::Hours(100)), IsEmpty());
+}
+
+TEST_F(DispatcherTest, ALostTaskGoesOutAgainAtOnce) {
+  const int micro_batches = 1;
+  dispatcher_.Begin({&micro_batches, 1}, /*validation=*/false);
+  ASSERT_THAT(dispatcher_.Dispatch(now_), ElementsAre(Field(&Dispatcher::Attempt::executor, 1)));
+  EXPECT_EQ(dispatcher_.Remove(1), 0);
+  EXPECT_THAT(dispatcher_.Dispatch(now_), ElementsAre(Field(&Dispatcher::Attempt::executor, 2)));
+}
+
+}  // namespace
+}  // namespace mlctl

@@ -1,0 +1,276 @@
+// The scheduler, the membership, the dispatcher and the round engine together, on a simulated clock. One
+// seed decides the jobs, the workers' speeds and every fault.
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <random>
+#include <ranges>
+
+#include "coordinator/planning/scheduler.h"
+#include "tests/unit/simulated_job.h"
+
+namespace mlctl {
+namespace {
+
+constexpr int kSchedules = 10'000;
+constexpr int kFaults = 25;
+constexpr int kMostSlotsNeeded = 3;
+constexpr int64_t kMemory = 100;
+constexpr int kMaxEvents = 200'000;
+
+// What happened over all the schedules, to show that the faults reached what they aim at.
+struct Tally {
+  int lost_tasks = 0;
+  int dropped_answers = 0;
+  int reaped = 0;
+  int preempted = 0;
+  int rolled_back = 0;
+};
+
+class Simulation {
+ public:
+  Simulation(int seed, Tally& tally) : random_(seed), tally_(tally) {}
+
+  void Run() {
+    for (int i = Below(4); i >= 0; --i) After(Below(500), [this] { Submit(); });
+    for (int i = Below(3); i >= 0; --i) After(Below(100), [this] { Join(1 + Below(3)); });
+    for (int i = 0; i < kFaults; ++i) After(Below(2000), [this] { Fault(); });
+    After(2001, [this] { Join(kMostSlotsNeeded); });
+    for (int events = 0; Advance(); ++events) ASSERT_LT(events, kMaxEvents) << "it does not come to an end";
+    for (Job& job : jobs_) {
+      ASSERT_TRUE(job.state.done()) << "job " << job.demand.job << " is stuck";
+      job.reference.RunUndisturbed();
+      ASSERT_EQ(job.state.weight(), job.reference.weight());
+      ASSERT_EQ(job.state.rounds(), job.reference.rounds());
+    }
+  }
+
+ private:
+  struct Job {
+    Demand demand;
+    SimulatedJob state;
+    SimulatedJob checkpoint = state;
+    SimulatedJob reference = state;
+    Membership::Run run = 0;
+    Dispatcher dispatcher = {};
+    std::vector<double> answers = {};
+    bool cancelled = false;
+  };
+
+  struct Executor {
+    SlotId slot;
+    int pace_ms;
+    Membership::Run run = 0;
+    bool busy = false;
+    absl::Duration frozen_until = {};
+  };
+
+  int Below(size_t limit) { return static_cast<int>(random_() % limit); }
+  void After(int ms, std::function<void()> event) { events_.emplace(now_ + absl::Milliseconds(ms), std::move(event)); }
+
+  // Moves to the next event or deadline. False once there is none.
+  bool Advance() {
+    absl::Duration next = events_.empty() ? absl::InfiniteDuration() : events_.begin()->first;
+    for (const Job& job : jobs_) next = std::min(next, job.dispatcher.NextDeadline());
+    if (next == absl::InfiniteDuration()) return false;
+    now_ = std::max(now_, next);
+    if (!events_.empty() && events_.begin()->first <= now_) events_.extract(events_.begin()).mapped()();
+    for (Job& job : jobs_) {
+      for (const ExecutorId hung : job.dispatcher.Hung(now_)) {
+        ++tally_.reaped;
+        Kill(hung);
+      }
+      for (const Dispatcher::Attempt& attempt : job.dispatcher.Dispatch(now_)) Start(job, attempt);
+    }
+    return true;
+  }
+
+  void Submit() {
+    const SimulatedJob state(5 + Below(25), Below(2) == 0 ? 1 : 2 + Below(4), 1 + Below(9));
+    const int min_slots = Below(2) == 0 ? 1 : 1 + Below(kMostSlotsNeeded);
+    jobs_.push_back({.demand = {.job = std::to_string(jobs_.size()),
+                                .priority = Below(3),
+                                .order = std::ssize(jobs_),
+                                .min_slots = min_slots,
+                                .max_slots = min_slots + (Below(2) == 0 ? 0 : Below(5)),
+                                .tasks = state.tasks(),
+                                .memory = Below(kMemory)},
+                     .state = state});
+    Reschedule();
+  }
+
+  void Join(int slots) {
+    const int64_t worker = ++last_id_;
+    membership_.Join(worker, slots);
+    for (int index = 0; index < slots; ++index) Spawn({.worker = worker, .index = index});
+    Reschedule();
+  }
+
+  void Spawn(SlotId slot) {
+    After(Below(60), [this, slot] {
+      const ExecutorId id = ++last_id_;
+      if (membership_.Connect(slot, id)) executors_[id] = {.slot = slot, .pace_ms = 1 + Below(12)};
+      Act();
+    });
+  }
+
+  Job* JobOf(Membership::Run run) {
+    const auto found = std::ranges::find(jobs_, run, &Job::run);
+    return run == 0 || found == jobs_.end() ? nullptr : &*found;
+  }
+
+  void Kill(ExecutorId id) {
+    const auto executor = executors_.extract(id);
+    if (!executor) return;
+    membership_.Disconnect(executor.mapped().slot, id);
+    if (Job* job = JobOf(executor.mapped().run); job != nullptr && job->dispatcher.Remove(id)) ++tally_.lost_tasks;
+    Spawn(executor.mapped().slot);
+  }
+
+  void Fault() {
+    const int kind = Below(20);
+    if (kind < 5 || executors_.empty()) {
+      Join(1 + Below(3));
+      return;
+    }
+    auto& [id, executor] = *std::next(executors_.begin(), Below(executors_.size()));
+    if (kind < 9) {
+      Kill(id);
+    } else if (kind < 13) {
+      executor.frozen_until = now_ + (Below(2) == 0 ? absl::Milliseconds(Below(500)) : absl::Hours(1));
+    } else if (kind < 17) {
+      for (const ExecutorId gone : membership_.Leave(executor.slot.worker)) Kill(gone);
+    } else if (kind < 19 && !jobs_.empty()) {
+      Job& job = jobs_[Below(jobs_.size())];
+      job.cancelled = true;
+      After(Below(300), [this, &job] {
+        job.cancelled = false;
+        Reschedule();
+      });
+    } else {
+      CrashCoordinator();
+    }
+    Reschedule();
+  }
+
+  void CrashCoordinator() {
+    for (Job& job : jobs_) {
+      if (job.state.rounds() > job.checkpoint.rounds()) ++tally_.rolled_back;
+      job.state = job.checkpoint;
+      Stop(job);
+    }
+  }
+
+  static void Stop(Job& job) {
+    job.checkpoint = job.state;
+    job.run = 0;
+    job.dispatcher = {};
+  }
+
+  void Reschedule() {
+    std::vector<Demand> demands;
+    for (Job& job : jobs_) {
+      if (job.state.done() || job.cancelled) Stop(job);
+      job.demand.running = job.run != 0;
+      if (!job.state.done() && !job.cancelled) demands.push_back(job.demand);
+    }
+    const std::vector<Grant> grants = Allocate(demands, static_cast<int>(membership_.slots().size()), kMemory);
+    std::map<Membership::Run, int> shares;
+    int64_t memory = 0;
+    for (size_t i = 0; i < demands.size(); ++i) {
+      Job& job = jobs_[demands[i].order];
+      if (grants[i].slots == 0) {
+        EXPECT_FALSE(grants[i].reason.empty());
+        if (job.run != 0) ++tally_.preempted;
+        Stop(job);
+        continue;
+      }
+      EXPECT_TRUE(grants[i].slots >= job.demand.min_slots && grants[i].slots <= job.demand.max_slots);
+      if (job.run == 0) {
+        job.run = ++last_id_;
+        BeginRound(job);
+      }
+      shares[job.run] = grants[i].slots;
+      memory += job.demand.memory;
+    }
+    EXPECT_LE(memory, kMemory);
+    membership_.Assign(shares);
+    for (const auto& [run, slots] : shares) {
+      EXPECT_EQ(std::ranges::count(std::views::values(membership_.slots()), run, &Membership::Slot::run), slots);
+    }
+    Act();
+  }
+
+  void Act() {
+    for (const auto [id, run] : membership_.TakeActions()) {
+      if (run == 0) {
+        After(Below(20), [this, id] { Kill(id); });
+        continue;
+      }
+      EXPECT_EQ(std::exchange(executors_.at(id).run, run), 0) << "an executor serves one run";
+      After(Below(30), [this, id, run] {
+        if (Job* job = JobOf(run); job != nullptr && executors_.contains(id)) job->dispatcher.Add(id);
+      });
+    }
+  }
+
+  static void BeginRound(Job& job) {
+    job.dispatcher.Begin(job.state.Plan(), /*validation=*/false);
+    job.answers.assign(job.dispatcher.tasks().size(), NAN);
+  }
+
+  void Start(Job& job, const Dispatcher::Attempt& attempt) {
+    Executor& executor = executors_.at(attempt.executor);
+    EXPECT_FALSE(std::exchange(executor.busy, true)) << "an executor has one attempt at a time";
+    const Dispatcher::Task& task = job.dispatcher.tasks()[attempt.task];
+    After((executor.pace_ms * task.micro_batches) + Below(3),
+          [this, id = attempt.executor, answer = job.state.Evaluate(task)] { Deliver(id, answer); });
+  }
+
+  void Deliver(ExecutorId id, double answer) {
+    const auto found = executors_.find(id);
+    Job* job = found == executors_.end() ? nullptr : JobOf(found->second.run);
+    if (job == nullptr) return;
+    if (found->second.frozen_until > now_) {
+      events_.emplace(found->second.frozen_until, [this, id, answer] { Deliver(id, answer); });
+      return;
+    }
+    found->second.busy = false;
+    if (const std::optional<int> task = job->dispatcher.Answer(id, now_)) {
+      job->answers[*task] = answer;
+    } else {
+      ++tally_.dropped_answers;
+    }
+    if (!job->dispatcher.done()) return;
+    job->state.Commit(job->dispatcher.tasks(), job->answers);
+    if (Below(5) == 0) job->checkpoint = job->state;
+    if (job->state.done()) {
+      Reschedule();
+    } else {
+      BeginRound(*job);
+    }
+  }
+
+  std::mt19937 random_;
+  Tally& tally_;
+  absl::Duration now_;
+  std::multimap<absl::Duration, std::function<void()>> events_;
+  int64_t last_id_ = 0;
+  Membership membership_;
+  std::map<ExecutorId, Executor> executors_;
+  std::deque<Job> jobs_;
+};
+
+TEST(Simulation, EveryJobEndsOnItsUndisturbedResultWhateverTheFaults) {
+  Tally tally;
+  for (int seed = 0; seed < kSchedules; ++seed) {
+    Simulation(seed, tally).Run();
+    ASSERT_FALSE(HasFailure()) << "with seed " << seed;
+  }
+  for (const int count : {tally.lost_tasks, tally.dropped_answers, tally.reaped, tally.preempted, tally.rolled_back}) {
+    EXPECT_GT(count, kSchedules / 100);
+  }
+}
+
+}  // namespace
+}  // namespace mlctl
