@@ -79,6 +79,15 @@ def test_one_label_that_the_model_has_no_class_for_is_found(folder):
     assert "data.train" in message and "row 57" in message
 
 
+@pytest.mark.parametrize("bad", ["train", "val"])
+def test_a_bad_label_is_found_in_the_data_of_a_job_that_names_a_package(folder, bad):
+    np.save(folder / "seven.npy", np.where(np.arange(100) == 57, 7, np.load(folder / "y.npy")))
+    data = {name: {"tensors": ["x.npy", "seven.npy" if name == bad else "y.npy"]} for name in ("train", "val")}
+    path = write_job(folder / "job.yaml", yaml.safe_load(JOB) | {"data": data})
+    (message,) = mlctl("check", path, ok=False).stderr.splitlines()
+    assert f"data.{bad}" in message and "in row 57, 'y' has the index 7, and the model takes 0 to 2" in message
+
+
 def test_a_dataset_with_random_augmentation_is_not_frozen(tmp_path):
     spec = job(data={"train": source("Augmented", "faulty.py")})
     message = refusal_of(write_job(tmp_path / "job.yaml", spec))

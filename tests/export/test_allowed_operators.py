@@ -88,6 +88,12 @@ def test_dangerous_operators_are_absent():
     assert not [name for name in ALLOWED if name in dangerous or any(family in name for family in families)]
 
 
+def test_other_operators_reach_mlctl_with_the_line_that_it_refuses(job):
+    package = job.trace(net("return F.cross_entropy(self.fc(x.clone().set_(2 * x)), y)"), points())
+    (node,) = (node for node in package.train["nodes"] if "op" in node and name_of(node["op"]) not in ALLOWED)
+    assert name_of(node["op"]) == "set_" and node["source"].startswith("model.py:")
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_exported_graphs_use_only_allowed_operators(job, name):
     make_data, source = MODELS[name]

@@ -62,6 +62,21 @@ def test_loss_that_is_not_a_mean_over_rows_is_not_split(job, forward, cause):
     assert cause in job.trace(net(forward), points()).no_split_reason
 
 
+@pytest.mark.parametrize(
+    ("term", "splits"),
+    [
+        ("h.mean(0).square().sum() - h.mean(0).square().sum().detach()", False),
+        ("(0 * self.fc.bias[0]).sqrt()", True),
+        ("(0 * self.fc.bias[0] + torch.full((), len(x) - 10.0).abs()).sqrt() * 1e-9", False),
+        ("(0 * self.fc.bias[0] + torch.full((), len(x) - 3.0).abs()).sqrt() * 1e-9", False),
+    ],
+    ids=["coupled", "NaN in the whole and the parts", "NaN in the whole", "NaN in a part"],
+)
+def test_gradients_decide_where_the_losses_agree(job, term, splits):
+    reason = job.trace(net(f"h = self.fc(x); return F.cross_entropy(h, y) + {term}"), points()).no_split_reason
+    assert (reason == "") == splits, reason
+
+
 def test_one_padded_row_among_many_reveals_terms_with_different_counts(job):
     x, y = torch.randint(11, (5000, 5)), torch.randint(3, (5000, 5))
     source = net(SCORES + "return F.cross_entropy(h, y) + h.square().mean()", TOKENS)

@@ -348,7 +348,7 @@ def test_named_columns_keep_their_order_and_reach_keyword_arguments(job):
     source = net("return F.cross_entropy(self.fc(x), rest['labels'])", parameters="other=None, x=None, **rest")
     package = job.trace(source, {"labels": y, "spare": y, "x": x})
     assert package.train["inputs"] == [
-        {"name": "labels", "dtype": "I64", "row_shape": []},
+        {"name": "labels", "dtype": "I64", "row_shape": [], "index_ranges": [{"limit": 3, "ignored": -100}]},
         {"name": "spare", "dtype": "I64", "row_shape": []},
         {"name": "x", "dtype": "F32", "row_shape": ["4"]},
     ]

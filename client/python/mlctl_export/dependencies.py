@@ -27,6 +27,8 @@ _OWN_VARIABLES = frozenset({"MLCTL_OPEN_LOG", "LD_PRELOAD", "PYTHONDONTWRITEBYTE
 _SHELL_VARIABLES = frozenset({"_", "PWD", "OLDPWD", "SHLVL", "TERM", "COLORTERM", "COLUMNS", "LINES", "TMPDIR"})
 # PyTorch sets this in any process that has made an optimizer, so it depends on who starts mlctl. Nothing is compiled.
 _INDUCTOR_FOLDER = "TORCHINDUCTOR_CACHE_DIR"
+# Older versions of PyTorch write this module to a new temporary folder in every process.
+_GENERATED_MODULE = "_remote_module_non_scriptable"
 # Modules that read the environment on behalf of their caller.
 _ENVIRONMENT_READERS = frozenset({"os", "collections.abc", "_collections_abc", "posixpath", "pathlib", "copy"})
 _PATH_MODULES = frozenset({"os", "genericpath", "posixpath", "pathlib"})
@@ -76,7 +78,8 @@ class Recorder:
         self._active = False
         self._read_native_log()
         self._add_import_candidates()
-        modules = [vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__")]
+        loaded = [module for name, module in list(sys.modules.items()) if name != _GENERATED_MODULE]
+        modules = [vars(module).get("__file__") for module in loaded if hasattr(module, "__dict__")]
         imported = {path for path in modules if isinstance(path, str) and os.path.isabs(path)}
         skipped = {os.path.abspath(path) for path in (*ignored, self._log)}
         files = imported | {path for path in map(_source_of, self._files) if not os.path.isdir(path)}

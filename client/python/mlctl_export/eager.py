@@ -61,6 +61,7 @@ class Eager:
         """Fills the model's caches, checks that further passes leave no trace in Python, and returns one's result."""
         self._refuse_cumulative_averages()
         first = self._first_pass()
+        first.gradients.clear()
         self.model.adopt_grown_caches(first)
         roots = {"self": self.model.module}
         state = PythonState(roots, self.model.user_modules, self.model.live_tensors())

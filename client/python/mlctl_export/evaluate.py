@@ -56,15 +56,18 @@ def make_leaves(
     return leaves
 
 
-def run_graph(
-    graph: Graph, leaves: dict[Node, torch.Tensor], scale: float = 1.0, call: Caller = call_operator
-) -> Outcome:
-    """One pass. The outcome's buffers are what the task left, before any commit."""
+def forward(graph: Graph, leaves: Mapping[Node, Any], call: Caller = call_operator) -> tuple[Any, dict[str, float]]:
+    """The loss as a tensor, and all the outputs as numbers."""
     with torch.set_grad_enabled(graph.train):
         values = evaluate(graph.nodes, leaves, call)
-    outcome = Outcome({name: as_float(values[node]) for name, node in graph.outputs.items()})
+    return values[graph.outputs["loss"]], {name: as_float(values[node]) for name, node in graph.outputs.items()}
+
+
+def run_graph(graph: Graph, leaves: dict[Node, torch.Tensor], scale: float = 1.0) -> Outcome:
+    """One pass. The outcome's buffers are what the task left, before any commit."""
+    loss, outputs = forward(graph, leaves)
+    outcome = Outcome(outputs)
     tensors = {node.target: value for node, value in leaves.items() if node.kind == "tensor"}
-    loss = values[graph.outputs["loss"]]
     trainable = {tensor: value for tensor, value in tensors.items() if tensor.requires_grad}
     if graph.train and loss.requires_grad and trainable:
         gradients = torch.autograd.grad(loss, list(trainable.values()), torch.full_like(loss, scale), allow_unused=True)

@@ -22,6 +22,7 @@ _CHUNK_ELEMENTS = 1 << 20
 _CHUNK_ROWS = 1 << 16
 # An index that is computed from wider floating-point rows is the result of real work.
 _WIDEST_FLOAT_ROW = 256
+_KEEP_VALUES = frozenset({"reshape", "view", "flatten", "squeeze", "unsqueeze", "contiguous", "transpose", "t", "to"})
 
 
 @dataclass
@@ -45,6 +46,25 @@ def check_indices(graph: Graph, eager: Eager) -> None:
         scan = _Scan(use, nodes, eager)
         if scan.is_cheap():
             scan.run(graph.max_rows or _CHUNK_ROWS)
+
+
+def record_ranges(graph: Graph) -> None:
+    """Notes the columns that are indices as they stand, so that `mlctl` can check other data against the package."""
+    for use in _uses(graph):
+        node = use.index
+        while _keeps_values(node):
+            node = node.args["self"]
+        if node.kind == "input":
+            ignored = {} if use.ignored is None else {"ignored": use.ignored}
+            graph.inputs[node.target].setdefault("index_ranges", []).append({"limit": use.limit, **ignored})
+
+
+def _keeps_values(node: Node) -> bool:
+    if node.op_name not in _KEEP_VALUES:
+        return False
+    # `bool()`, `byte()` and a view as another dtype can make a good index of a value that is none.
+    dtype = node.example.dtype
+    return dtype == node.args["self"].example.dtype or (node.op_name == "to" and dtype in (torch.int32, torch.int64))
 
 
 def _uses(graph: Graph) -> Iterator[_Use]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import difflib
 import itertools
@@ -16,7 +17,7 @@ from torch.nn.parameter import is_lazy
 
 from mlctl_export.binding import Binding, scalar_outputs
 from mlctl_export.errors import ExportError
-from mlctl_export.graph import ModelTensor
+from mlctl_export.graph import ModelTensor, Role
 from mlctl_export.tensor_file import DTYPE_NAMES, describe
 
 # Values of the model's tensors. One that is left out has its initial value.
@@ -41,7 +42,11 @@ class Outcome:
 def same(a: torch.Tensor, b: torch.Tensor) -> bool:
     if a.shape != b.shape or a.dtype != b.dtype:
         return False
-    return torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())
+    if torch.equal(a, b):
+        return True
+    # The masks take much memory, so a sum first shows whether there can be a NaN to excuse.
+    may_hold_nan = (a.is_floating_point() or a.is_complex()) and bool(a.sum().isnan())
+    return may_hold_nan and bool(((a == b) | ((a != a) & (b != b))).all())
 
 
 class Model:
@@ -57,6 +62,7 @@ class Model:
         self.buffer_places: list[tuple[nn.Module, str, ModelTensor]] = []
         self._by_name: dict[str, ModelTensor] = {}
         self._extra_state: list[ModelTensor] = []
+        self._unloaded: set[ModelTensor] = set()
 
     def set_mode(self, train: bool) -> None:
         self.module.train(train)
@@ -132,7 +138,10 @@ class Model:
             module._buffers[name] = self._live[tensor]
         for tensor, live in self._live.items():
             value = state.get(tensor, tensor.value)
-            if live.shape != value.shape or live.dtype != value.dtype:
+            if tensor in self._unloaded:
+                live.untyped_storage().resize_(live.nbytes)
+                live.data.copy_(value)
+            elif live.shape != value.shape or live.dtype != value.dtype:
                 live.data = value.clone()
             elif not same(live.data, value):
                 # In place, so that a view which the module took of the tensor sees it, as it would in training.
@@ -141,6 +150,19 @@ class Model:
                 live.grad = None
             else:
                 live.detach_()
+        self._unloaded.clear()
+
+    def unload(self) -> None:
+        """Frees the module's own copy of the trained weights. Nothing may read the module until the next `load`."""
+        owners = collections.Counter(live.untyped_storage().data_ptr() for live in self._live.values())
+        for tensor, live in self._live.items():
+            storage = live.untyped_storage()
+            fills_storage = live.nbytes == storage.nbytes() > 0
+            is_alone = owners[storage.data_ptr()] == 1 and not storage.is_shared()
+            if tensor.role == Role.TRAINED and fills_storage and is_alone and storage.resizable():
+                # The storage is emptied and not replaced, so that the module's views of it stay views of it.
+                storage.resize_(0)
+                self._unloaded.add(tensor)
 
     def run(
         self, binding: Binding, arguments: Sequence[torch.Tensor], state: State, train: bool, scale: float = 1.0
@@ -158,6 +180,7 @@ class Model:
         for tensor, live in self._live.items():
             if tensor.requires_grad and live.grad is not None:
                 outcome.gradients[tensor] = live.grad.to_dense()
+                live.grad = None
             if train and tensor.kind == "parameter" and not same(live.data, state.get(tensor, tensor.value)):
                 raise parameter_written(tensor)
         for module, name, tensor in self.buffer_places:

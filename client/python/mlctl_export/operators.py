@@ -1,4 +1,4 @@
-"""What the dispatcher's operators are: which a package may name, and what they write, alias and draw."""
+"""What the dispatcher's operators are: which exist in C++, and what they write, alias and draw."""
 
 from __future__ import annotations
 
@@ -27,10 +27,6 @@ BUILTINS: dict[str, Callable[..., Any]] = {
     "ite": lambda condition, chosen, other: chosen if condition else other,
 }
 
-# They reach files, raw storage, streams or the autograd engine.
-_FORBIDDEN = frozenset(
-    {"from_file", "save", "set", "set_", "set_data", "record_stream", "_backward", "pin_memory", "_pin_memory"}
-)
 # They may return their argument or a view of it, although their schemas do not say so.
 _UNDECLARED_VIEWS = frozenset(
     {
@@ -59,11 +55,9 @@ def name_of(op: Any) -> str:
 
 @functools.cache
 def objection(name: str) -> str:
-    """Why workers cannot run the operator, or an empty string."""
+    """Why workers lack the operator, or an empty string. Which of theirs they allow is for `mlctl` to check."""
     if not name.startswith("aten::"):
         return "is a custom operator, which workers do not have"
-    if name.removeprefix("aten::").partition(".")[0] in _FORBIDDEN:
-        return "is not allowed on workers"
     entry: str = torch._C._dispatch_dump(name)
     origin = next((line for line in entry.splitlines() if line.startswith("debug:")), None)
     if origin is None or ".py:" in origin or "/dev/null" in origin:

@@ -26,7 +26,8 @@ from mlctl_export.dependencies import Recorder
 from mlctl_export.errors import first_line
 
 _PR_SET_PDEATHSIG = 1
-# The first with torch.compiler.set_stance. torch.__version__ compares as a version, not as text.
+# The oldest that the tests have been run on. torch.__version__ compares as a version, not as text.
+_OLDEST_PYTHON = (3, 10)
 _OLDEST_TORCH = "2.6"
 
 
@@ -52,6 +53,11 @@ def serve(descriptor: int) -> None:
 
 def _import_libraries() -> str:
     """Returns what is wrong with this interpreter, or an empty string."""
+    if sys.version_info < _OLDEST_PYTHON:
+        return (
+            f"{sys.executable} is Python {sys.version.split()[0]}, and the exporter needs "
+            f"{'.'.join(map(str, _OLDEST_PYTHON))} or later. Set MLCTL_PYTHON to another Python."
+        )
     # These imports make millions of objects and no garbage; collecting among them is a fifth of their time.
     gc.disable()
     for name in ("numpy", "torch"):

@@ -13,10 +13,10 @@ import torch
 from mlctl_export import generators, operators
 from mlctl_export.eager import Eager
 from mlctl_export.errors import first_line
-from mlctl_export.evaluate import call_operator, make_leaves, run_graph
-from mlctl_export.graph import Graph, Node
-from mlctl_export.model import Outcome, State
-from mlctl_export.verify import close, distance, is_low_precision, norm
+from mlctl_export.evaluate import call_operator, forward, make_leaves
+from mlctl_export.graph import Graph, Node, Role
+from mlctl_export.model import State
+from mlctl_export.verify import close, is_low_precision, norm
 
 _SINGLE_TOLERANCE = 2e-5
 _DOUBLE_TOLERANCE = 1e-6
@@ -66,35 +66,59 @@ class _Neutral:
         return drawn
 
 
+class _Remainder:
+    """What is left of the whole batch's gradient as those of its parts are taken from it, in the weights' `grad`."""
+
+    def __init__(self, loss: torch.Tensor, weights: Sequence[torch.Tensor]) -> None:
+        loss.backward()
+        self._gradients = [weight.grad for weight in weights if weight.grad is not None]
+        self._size = math.hypot(*map(norm, self._gradients))
+        # Where the whole is NaN or infinite, the parts have to be so on their own.
+        self._finite = [_finite_places(gradient) for gradient in self._gradients]
+        for gradient, finite in zip(self._gradients, self._finite, strict=True):
+            if finite is not None:
+                gradient.masked_fill_(~finite, 0)
+
+    def subtract(self, loss: torch.Tensor, share: float) -> None:
+        loss.backward(torch.full_like(loss, -share))
+
+    def error(self) -> float:
+        """As a fraction of the whole's size."""
+        for gradient, before in zip(self._gradients, self._finite, strict=True):
+            now = _finite_places(gradient)
+            if not (now is before if now is None or before is None else torch.equal(now, before)):
+                return math.inf
+        error = math.hypot(*map(norm, self._gradients))
+        return error / self._size if self._size else error
+
+
+def _finite_places(tensor: torch.Tensor) -> torch.Tensor | None:
+    """None if that is everywhere."""
+    if tensor.sum().isfinite():
+        return None
+    finite = tensor.isfinite()
+    return None if finite.all() else finite
+
+
 @dataclass
 class _Trial:
-    whole: Outcome
-    parts: list[Outcome]
+    whole: dict[str, float]
+    parts: list[dict[str, float]]
     rows: list[int]
+    gradient_error: float = 0.0
 
     @property
     def counts(self) -> list[float]:
-        return [part.outputs.get("loss_count", rows) for part, rows in zip(self.parts, self.rows, strict=True)]
-
-    def mean(self, values: Sequence[Any], weights: Sequence[float]) -> Any:
-        """A part with a count of zero contributes nothing, although its loss is NaN."""
-        total = sum(weights)
-        return sum(value * (weight / total) for value, weight in zip(values, weights, strict=True) if weight)
+        return [part.get("loss_count", rows) for part, rows in zip(self.parts, self.rows, strict=True)]
 
     def output(self, name: str, weights: Sequence[float]) -> float:
-        return float(self.mean([part.outputs[name] for part in self.parts], weights))
-
-    def gradient_error(self) -> float:
-        errors = [
-            distance(gradient, self.mean([part.gradients[tensor] for part in self.parts], self.counts))
-            for tensor, gradient in self.whole.gradients.items()
-        ]
-        error, size = math.hypot(*errors), math.hypot(*map(norm, self.whole.gradients.values()))
-        return error / size if size else error
+        """The parts' mean. A part with a count of zero contributes nothing, although its loss is NaN."""
+        total = sum(weights)
+        return sum(part[name] * (weight / total) for part, weight in zip(self.parts, weights, strict=True) if weight)
 
     def agrees(self, tolerance: float) -> bool:
         loss = self.output("loss", self.counts)
-        return close(loss, self.whole.outputs["loss"], tolerance) and self.gradient_error() <= tolerance
+        return close(loss, self.whole["loss"], tolerance) and self.gradient_error <= tolerance
 
 
 class Splitter:
@@ -120,7 +144,7 @@ class Splitter:
             trial = self._trial(double=False)
         except Exception as error:
             return f"the model fails on a part of a batch: {first_line(error)}"
-        if not math.isfinite(trial.whole.outputs["loss"]) or not sum(trial.counts) > 0:
+        if not math.isfinite(trial.whole["loss"]) or not sum(trial.counts) > 0:
             return "the loss was not finite, or its count was zero, on the rows that export tried"
         self._weigh_metrics(trial)
         if not self._eager.train or trial.agrees(_SINGLE_TOLERANCE):
@@ -136,34 +160,48 @@ class Splitter:
     def _trial(self, double: bool) -> _Trial:
         first, total = self._sizes[0], sum(self._sizes)
         neutral = _Neutral(total, double)
-        outcomes = []
-        for part in (range(total), range(first), range(first, total)):
+        # The passes share the tensors that none of them writes, and so add up their gradients in one place.
+        shared: dict[Node, torch.Tensor] = {}
+
+        def run(part: range) -> tuple[Any, dict[str, float]]:
             neutral.part = part
             batch = [column[part.start : part.stop] for column in self._batch]
             leaves = make_leaves(self._graph, batch, self._counters, self._state)
-            if double:
-                leaves = {node: _as_double(value) for node, value in leaves.items()}
+            for node, value in leaves.items():
+                leaves[node] = shared[node] if node in shared else _as_double(value) if double else value
+                if node.kind == "tensor" and node.target.role in (Role.TRAINED, Role.FIXED):
+                    shared[node] = leaves[node]
             generators.seed_all(0)
-            outcomes.append(run_graph(self._graph, leaves, call=neutral))
-        return _Trial(outcomes[0], outcomes[1:], self._sizes)
+            return forward(self._graph, leaves, neutral)
+
+        loss, whole = run(range(total))
+        remainder = _Remainder(loss, list(shared.values())) if self._graph.train and loss.requires_grad else None
+        losses, parts = zip(run(range(first)), run(range(first, total)), strict=True)
+        trial = _Trial(whole, list(parts), self._sizes)
+        if remainder and sum(trial.counts) > 0:
+            for loss, count in zip(losses, trial.counts, strict=True):
+                if count:
+                    remainder.subtract(loss, count / sum(trial.counts))
+            trial.gradient_error = remainder.error()
+        return trial
 
     def _weigh_metrics(self, trial: _Trial) -> None:
         for name in self._graph.metrics:
-            whole = trial.whole.outputs[name]
+            whole = trial.whole[name]
             by_count, by_rows = trial.output(name, trial.counts), trial.output(name, trial.rows)
             if abs(by_rows - whole) < abs(by_count - whole) and not close(by_count, whole, 1e-6):
                 self._graph.by_rows.add(name)
 
     def _reason(self, trial: _Trial) -> str:
-        whole, split = trial.whole.outputs["loss"], trial.output("loss", trial.counts)
-        if close(sum(part.outputs["loss"] for part in trial.parts), whole, 1e-4):
+        whole, split = trial.whole["loss"], trial.output("loss", trial.counts)
+        if close(sum(part["loss"] for part in trial.parts), whole, 1e-4):
             cause = "the loss is a sum over the rows, not a mean"
         else:
             cause = "the loss couples rows, or is not a mean over `loss_count` (by default the rows)"
         return (
             f"{cause}: {sum(self._sizes)} rows give the loss {whole:.6g}, but split into {self._sizes[0]} and "
             f"{self._sizes[1]} they give {split:.6g} and a gradient that is off by "
-            f"{trial.gradient_error():.2g} of its size"
+            f"{trial.gradient_error:.2g} of its size"
         )
 
 

@@ -34,6 +34,7 @@ def trace(request: dict[str, Any], seed: int, output: str) -> None:
     model.collect_tensors()
     first_pass = training.warm_up()
     roles.mark_trained(model, first_pass)
+    first_pass.gradients.clear()
     state = _trial_state(training, first_pass)
     model.check_extra_state(state)
 
@@ -76,6 +77,7 @@ def _trial_state(training: Eager, first_pass: Outcome) -> State:
     except ExportError:
         pass
     # The model needs some weights to keep their sign.
+    del state
     return other_weights(training.model, first_pass, additive=False)
 
 
@@ -88,13 +90,18 @@ def _export(eager: Eager, state: State) -> tuple[Graph, str]:
     roles.settle_writes(graph, eager)
     rewrite.add_loss_count(graph)
     indices.check_indices(graph, eager)
+    indices.record_ranges(graph)
     rows = eager.data.unusual_rows(indices.ignored_labels(graph))
     verifier = Verifier(graph, eager, state, rows)
-    verifier.check()
-    verifier.set_row_limits(captured.guards)
     # A term of the loss may be on only late in the job, or only at its start.
     steps = dict.fromkeys([eager.counters["step"], 0])
-    return graph, next(filter(None, (Splitter(graph, eager, state, rows, step).compare() for step in steps)), "")
+    try:
+        verifier.check()
+        verifier.set_row_limits(captured.guards)
+        return graph, next(filter(None, (Splitter(graph, eager, state, rows, step).compare() for step in steps)), "")
+    finally:
+        # The checks unload the module, which the user's code can still reach.
+        eager.model.load({})
 
 
 def _write(output: str, model: Model, graphs: dict[str, Graph], package: dict[str, Any]) -> None:

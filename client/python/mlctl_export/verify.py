@@ -20,6 +20,8 @@ _LARGE_SCALE = 2.0**20
 # Sizes at which tracing's assumptions are evaluated, and the largest at which the model is run to see if they matter.
 _SIZES_CONSIDERED = (*range(2, 66), *(2**power + more for power in range(7, 24) for more in (0, 1)))
 _MOST_ROWS_RUN = 257
+# Larger tensors are compared in pieces, whose differences take no memory to speak of.
+_PIECE_ELEMENTS = 1 << 18
 
 
 def other_weights(model: Model, eager_pass: Outcome, additive: bool) -> State:
@@ -49,12 +51,24 @@ def distance(a: torch.Tensor, b: torch.Tensor) -> float:
     """Infinite unless the two are NaN or infinite in the same places."""
     if a.shape != b.shape:
         return math.inf
-    if not (a.is_floating_point() or a.is_complex()):
-        a, b = a.double(), b.double()
-    result = float(torch.linalg.vector_norm(a - b))
-    if math.isfinite(result):
-        return result
-    return norm(a - b) if torch.equal(a.isfinite(), b.isfinite()) else math.inf
+    is_float = a.is_floating_point() or a.is_complex()
+    dtype = torch.result_type(a, b) if is_float else torch.float64
+    buffer = torch.empty(min(a.numel(), _PIECE_ELEMENTS), dtype=dtype)
+    lengths = []
+    for x, y in zip(_pieces(a), _pieces(b), strict=True):
+        difference = buffer[: x.numel()].view(x.shape).copy_(x).sub_(y if is_float else y.double())
+        length = float(torch.linalg.vector_norm(difference))
+        if not math.isfinite(length):
+            length = norm(difference) if torch.equal(x.isfinite(), y.isfinite()) else math.inf
+        lengths.append(length)
+    return math.hypot(*lengths)
+
+
+def _pieces(tensor: torch.Tensor) -> list[torch.Tensor]:
+    if tensor.numel() <= _PIECE_ELEMENTS:
+        return [tensor]
+    dim = next(dim for dim, size in enumerate(tensor.shape) if size > 1)
+    return [piece for half in tensor.chunk(2, dim) for piece in _pieces(half)]
 
 
 def close(a: float, b: float, tolerance: float) -> bool:
@@ -78,6 +92,7 @@ class Verifier:
         expected = self._eager.run(batch, self._state, _SEED)
         difference = self._difference(batch, expected)
         if not difference and expected.custom_backward:
+            expected.gradients.clear()
             scaled = self._eager.run(batch, self._state, _SEED, _LARGE_SCALE)
             difference = self._difference(batch, scaled, _LARGE_SCALE)
         if not difference:
@@ -103,7 +118,11 @@ class Verifier:
             doubted.update(_violations(guard, traced))
         smaller = sorted((rows for rows in doubted if rows < traced), reverse=True)
         larger = sorted(rows for rows in doubted if rows > traced)
-        self._graph.min_rows = next((rows + 1 for rows in smaller if not self._agrees_on(rows)), 1)
+        fewest = next((rows + 1 for rows in smaller if not self._agrees_on(rows)), 1)
+        # Not every limit has a guard: older versions of PyTorch make none for `topk`.
+        while fewest < traced and fewest not in doubted and not self._agrees_on(fewest):
+            fewest += 1
+        self._graph.min_rows = fewest
         self._graph.max_rows = next((n - 1 for n in larger if n > _MOST_ROWS_RUN or not self._agrees_on(n)), 0)
         if self._graph.min_rows == self._graph.max_rows:
             raise ExportError(
@@ -123,6 +142,9 @@ class Verifier:
 
     def _difference(self, batch: Sequence[torch.Tensor], expected: Outcome, scale: float = 1.0) -> str:
         """The first way in which the graph's result is not `expected`, or an empty string."""
+        if self._graph.train:
+            # Makes room for the second gradient.
+            self._eager.model.unload()
         leaves = make_leaves(self._graph, batch, self._eager.counters, self._state)
         generators.seed_all(_SEED)
         try:
