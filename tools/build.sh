@@ -2,6 +2,7 @@
 # Configures and builds into build/. Sourced by ./dev, after environment.sh.
 
 BUILD=$ROOT/build
+EXTRA_CMAKE_OPTIONS=()
 
 count_cores() {
   # nproc obeys these two, which say nothing about compilers.
@@ -39,6 +40,7 @@ configure() {
     -DCMAKE_CXX_SCAN_FOR_MODULES=OFF
     -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
     -DMLCTL_WERROR=ON
+    "${EXTRA_CMAKE_OPTIONS[@]}"
   )
   local stamp=$BUILD/.configured-with
   if [[ -f $BUILD/build.ninja && -f $stamp && $(<"$stamp") == "${options[*]}" ]]; then

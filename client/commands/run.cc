@@ -126,9 +126,8 @@ absl::Status Run(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const v1::Job finished, Supervise(size, state / "cluster", arguments.output, job));
   // The copy of the data has served, and a later run would upload it again.
   std::filesystem::remove_all(state / "cluster" / "blobs", ignored);
-  std::cout << std::format("the result of {} ({:.2f} s of training) is in {}\n",
-                           Count(finished.progress().step(), "step"), finished.progress().train_seconds(),
-                           arguments.output.string());
+  std::cout << std::format("{} took {:.2f} s; the result is in {}\n", Count(finished.progress().step(), "step"),
+                           finished.progress().train_seconds(), arguments.output.string());
   return absl::OkStatus();
 }
 

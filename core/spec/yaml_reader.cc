@@ -62,7 +62,7 @@ std::string Hint(std::string_view text, const YAML::Mark& mark) {
   if (absl::StrContains(text, '\r') && !absl::StrContains(text, '\n')) return "; its lines end in CR alone";
   const std::vector<std::string_view> lines = absl::StrSplit(text, '\n');
   if (mark.line >= 0 && mark.line < std::ssize(lines) && !lines[mark.line].empty()) {
-    absl::StrAppend(&hint, "\n  ", absl::StripTrailingAsciiWhitespace(lines[mark.line].substr(0, 120)));
+    hint = absl::StrCat(" at `", absl::StripAsciiWhitespace(lines[mark.line].substr(0, 80)), "`", hint);
   }
   return hint;
 }
