@@ -9,6 +9,7 @@ use_sanitized_build() {
   BUILD=$ROOT/build/$1
   PATH=$BUILD/bin:$PATH
   # The libraries are g++'s and not instrumented, so names must be mangled, and abseil's tables laid out, as in theirs.
+  # shellcheck disable=SC2034 # build.sh reads it.
   EXTRA_CMAKE_OPTIONS=(
     "-DCMAKE_CXX_COMPILER=$ENVIRONMENT/bin/clang++-22"
     "-DCMAKE_CXX_FLAGS=-fsanitize=$2 -gline-tables-only -fclang-abi-compat=17 -DNDEBUG_SANITIZER"

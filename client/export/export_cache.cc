@@ -68,7 +68,7 @@ absl::StatusOr<ExportCache> ExportCache::Open(const Path& folder) {
 
 absl::StatusOr<Path> ExportCache::MakeScratchFolder() const {
   // Among the blobs, where one that a killed process left is removed in time.
-  const Path folder = blobs_.folder() / absl::StrCat("scratch-", RandomHex(8));
+  Path folder = blobs_.folder() / absl::StrCat("scratch-", RandomHex(8));
   RETURN_IF_ERROR(MakeFolder(folder));
   return folder;
 }

@@ -27,7 +27,7 @@ std::string Variable(const char* name) {
 }
 
 absl::StatusOr<std::string> FindPython() {
-  const std::string name = Variable("MLCTL_PYTHON").empty() ? "python3" : Variable("MLCTL_PYTHON");
+  std::string name = Variable("MLCTL_PYTHON").empty() ? "python3" : Variable("MLCTL_PYTHON");
   if (name.find('/') != std::string::npos) return name;
   for (const std::string_view folder : absl::StrSplit(Variable("PATH"), ':')) {
     if (const Path path = Path(folder) / name; access(path.c_str(), X_OK) == 0) return path.string();

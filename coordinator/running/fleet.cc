@@ -129,7 +129,8 @@ absl::Status Fleet::Serve(const std::shared_ptr<Link>& link) {
   ASSIGN_OR_RETURN(const ExecutorId id, Connect(first.hello(), link));
   std::shared_ptr<Crew> crew;
   for (absl::StatusOr<v1::Frame> frame; (frame = link->Receive()).ok() && !frame->has_leave();) {
-    if (!crew && !(crew = CrewOf(id))) break;
+    if (!crew) crew = CrewOf(id);
+    if (!crew) break;
     crew->Post(Crew::Received{.executor = id, .frame = *std::move(frame)});
   }
   const absl::MutexLock lock(mutex_);

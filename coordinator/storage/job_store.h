@@ -12,7 +12,7 @@
 #include "core/os/file.h"
 #include "mlctl/v1/job.pb.h"
 
-namespace SQLite {
+namespace SQLite {  // NOLINT(readability-identifier-naming)
 class Database;
 }  // namespace SQLite
 

@@ -265,7 +265,7 @@ absl::Status Reader::ReadItem(const YAML::Node& node, const std::string& path, c
   using google::protobuf::Reflection;
   const Reflection& reflection = *message.GetReflection();
   const auto store = [&](auto set, auto add, auto value) {
-    (reflection.*(field.is_repeated() ? add : set))(&message, &field, value);
+    (reflection.*(field.is_repeated() ? add : set))(&message, &field, std::move(value));
     return absl::OkStatus();
   };
   const v1::Value scalar = ReadScalar(node.Scalar());

@@ -72,7 +72,7 @@ def partition(hosts: Hosts) -> None:
 
 
 def table_job(hosts: Hosts, rows: int) -> dict[str, object]:
-    """Export checks a model on some ten copies of it, so a small table is exported, and enlarged in the package."""
+    """Export checks a model on several copies of it, so a small table is exported, and enlarged in the package."""
     spec = {
         "model": {"python": f"{MODELS}:table"},
         "data": {"train": {"tensors": str(hosts.folder / "rows.npy")}},

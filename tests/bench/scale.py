@@ -1,4 +1,4 @@
-"""Loads one coordinator with many protocol-level workers and stored jobs, and times the commands that people wait on."""
+"""Loads one coordinator with many protocol-level workers and stored jobs, and times the commands people wait on."""
 
 import argparse
 import json

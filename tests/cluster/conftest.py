@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from cluster_harness import Cluster, mlctl, write_job
+from service_harness import Service
 from training_reference import job
 
 
@@ -21,3 +22,17 @@ def smooth_package(tmp_path_factory):
     folder = tmp_path_factory.mktemp("package")
     mlctl("package", write_job(folder / "job.yaml", job()), "--output", folder / "net.pt2")
     return folder / "net.pt2"
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    with Service(tmp_path_factory.mktemp("service")) as service:
+        service.add_worker(slots=2)
+        yield service
+
+
+@pytest.fixture
+def service(shared):
+    """A worker of two slots, with no job running. Tests that harm a cluster define one of their own."""
+    yield shared
+    shared.cancel_all()

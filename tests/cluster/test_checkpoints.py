@@ -2,22 +2,9 @@
 
 import pytest
 
-from service_harness import STEPS_PER_EPOCH, Service, assert_same_run, edit_metadata, small_job
+from service_harness import STEPS_PER_EPOCH, assert_same_run, edit_metadata, small_job
 
 EVERY_FOUR = {"every_steps": 4, "keep": 10}
-
-
-@pytest.fixture(scope="module")
-def shared(tmp_path_factory):
-    with Service(tmp_path_factory.mktemp("checkpoints")) as service:
-        service.add_worker(slots=2)
-        yield service
-
-
-@pytest.fixture
-def service(shared):
-    yield shared
-    shared.cancel_all()
 
 
 @pytest.fixture(scope="module")
@@ -139,3 +126,10 @@ def test_a_queued_job_fails_rather_than_fall_back_from_a_newer_format(service):
     service.cancel(blocker)
     assert "format version 999" in service.mlctl("wait", job, ok=False).stderr
     assert service.saved_steps(job) == [4, 8]
+
+
+def test_a_fork_with_no_whole_checkpoint_does_not_start_over(service, whole):
+    fork = service.submit(small_job(20), "--from", f"{whole}@8", "--set", "slots={min: 9}")
+    service.cancel(fork)
+    flip_a_bit(service.checkpoint_file(fork, 8))
+    assert "fork it again" in service.mlctl("resume", fork, "--set", "slots.min=1", ok=False).stderr

@@ -10,19 +10,6 @@ from service_harness import WIDE_MODEL, Service, assert_same_run, small_job, wit
 BAD_STEP = 5
 
 
-@pytest.fixture(scope="module")
-def shared(tmp_path_factory):
-    with Service(tmp_path_factory.mktemp("models")) as service:
-        service.add_worker(slots=2)
-        yield service
-
-
-@pytest.fixture
-def service(shared):
-    yield shared
-    shared.cancel_all()
-
-
 def op(name, **arguments):
     return {"op": f"aten::{name}", "args": [{"name": key, **value} for key, value in arguments.items()]}
 

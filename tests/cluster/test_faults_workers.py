@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from cluster_harness import PATIENCE, is_alive, until
+from cluster_harness import PATIENCE, children_of, is_alive, until
 from service_harness import Service, freeze, job_spec, send, small_job
 from service_relay import Relay
 
@@ -219,3 +219,18 @@ def test_a_worker_offers_only_the_cores_that_it_may_use(service):
     service.spawn("pinned", "taskset", "--cpu-list", core, "mlctl-worker", "--config", service.state / "worker.yaml")
     (worker,) = until(lambda: service.json("workers"), "the worker")
     assert (worker["slots"], worker["threads"]) == (1, 1)
+
+
+def test_a_worker_that_cannot_load_the_job_does_not_fail_it_while_another_is_at_work(service):
+    healthy = service.add_worker()
+    job = service.start(job_spec())
+    freeze(service.executors_of(healthy))
+    # A file stands where its cache would be.
+    (service.folder / "no-folder").touch()
+    options = ["--name", "sick", "--slots", 1, "--transport", "socket", "--cache-dir", service.folder / "no-folder"]
+    sick = service.spawn("sick", "mlctl-worker", "--config", service.state / "worker.yaml", *options)
+    executors = set()
+    until(lambda: executors.update(children_of(sick.pid)) or len(executors) > 7, "more faults than a job may have")
+    send(service.executors_of(healthy), signal.SIGCONT)
+    service.advance(job)
+    assert sum("worker sick could not load the job" in event for event in service.events(job)) == 1

@@ -11,19 +11,6 @@ from service_relay import Relay
 
 
 @pytest.fixture(scope="module")
-def shared(tmp_path_factory):
-    with Service(tmp_path_factory.mktemp("jobs")) as service:
-        service.add_worker(slots=2)
-        yield service
-
-
-@pytest.fixture
-def service(shared):
-    yield shared
-    shared.cancel_all()
-
-
-@pytest.fixture(scope="module")
 def finished(shared):
     job = shared.submit(small_job(12, name="finished", checkpoint={"every_steps": 6}), "--wait")
     assert shared.status(job)["state"] == "succeeded"

@@ -1,21 +1,6 @@
 """Which jobs get slots, and what the others are told."""
 
-import pytest
-
 from service_harness import WIDE_MODEL, Service, job_spec, small_job
-
-
-@pytest.fixture(scope="module")
-def shared(tmp_path_factory):
-    with Service(tmp_path_factory.mktemp("queue")) as service:
-        service.add_worker(slots=2)
-        yield service
-
-
-@pytest.fixture
-def service(shared):
-    yield shared
-    shared.cancel_all()
 
 
 def test_a_full_queue_refuses_jobs_until_one_ends(tmp_path):

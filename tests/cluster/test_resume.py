@@ -7,19 +7,6 @@ import pytest
 from service_harness import STEPS_PER_EPOCH, STRATEGIES, Service, assert_same_run, job_spec, small_job, untimed
 
 
-@pytest.fixture(scope="module")
-def shared(tmp_path_factory):
-    with Service(tmp_path_factory.mktemp("resume")) as service:
-        service.add_worker(slots=2)
-        yield service
-
-
-@pytest.fixture
-def service(shared):
-    yield shared
-    shared.cancel_all()
-
-
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_cancel_saves_the_last_step_and_resume_goes_on_with_other_slots(service, strategy):
     spec = small_job(strategy=STRATEGIES[strategy])
@@ -129,3 +116,16 @@ def test_the_micro_batch_size_chosen_at_the_start_outlives_the_cluster_it_was_ch
         result = service.finish(job)
         assert result.spec["micro_batch_size"] == 8
         assert_same_run(result, service.undisturbed(job_spec(), 8))
+
+
+def test_every_job_of_a_sweep_forks_a_running_job_at_one_step(service):
+    parent = service.start(small_job())
+    command = ("submit", service.job_file(small_job(slots={"min": 9})), "--from", parent, "--sweep", "priority=1,2,3")
+    steps = [service.status(fork)["step"] for fork in service.mlctl(*command).stdout.split()]
+    assert steps == [steps[0]] * 3 and steps[0] > 0
+
+
+def test_a_malformed_override_is_refused_and_harms_nothing(service):
+    job = service.submit(small_job(2), "--wait")
+    assert "stray comma" in service.mlctl("resume", job, "--set", "validation.at_steps=[1],[2]", ok=False).stderr
+    assert service.status(job)["state"] == "succeeded"
