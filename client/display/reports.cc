@@ -41,21 +41,22 @@ std::string StepsARound(const v1::Progress& progress) {
 
 Json ToJson(const v1::Job& job) {
   const v1::Progress& progress = job.progress();
-  return {{"id", job.id()},
-          {"name", job.name()},
-          {"state", EnumWord(job.state())},
-          {"step", progress.step()},
-          {"steps", job.total_steps()},
-          {"reason", job.reason()},
-          {"loss", progress.rounds() > 0 ? Json(progress.loss()) : Json()},
-          {"val_loss", progress.has_validation() ? Json(progress.validation().loss()) : Json()},
-          {"rounds", progress.rounds()},
-          {"gradient_evaluations", progress.gradient_evaluations()},
-          {"train_seconds", progress.train_seconds()},
-          {"steps_per_second", job.steps_per_second()},
-          {"slots", job.slots()},
-          {"priority", job.priority()},
-          {"submitted", Stamp(job.submitted())}};
+  // From pairs, since a braced `Json` is built as arrays first, which shows in a list of thousands.
+  return Json::object_t{{"id", job.id()},
+                        {"name", job.name()},
+                        {"state", EnumWord(job.state())},
+                        {"step", progress.step()},
+                        {"steps", job.total_steps()},
+                        {"reason", job.reason()},
+                        {"loss", progress.rounds() > 0 ? Json(progress.loss()) : Json()},
+                        {"val_loss", progress.has_validation() ? Json(progress.validation().loss()) : Json()},
+                        {"rounds", progress.rounds()},
+                        {"gradient_evaluations", progress.gradient_evaluations()},
+                        {"train_seconds", progress.train_seconds()},
+                        {"steps_per_second", job.steps_per_second()},
+                        {"slots", job.slots()},
+                        {"priority", job.priority()},
+                        {"submitted", Stamp(job.submitted())}};
 }
 
 Json ToJson(const v1::CheckpointInfo& checkpoint) {

@@ -90,11 +90,14 @@ absl::Status Exporter::StartPython(const std::string& python) {
   ASSIGN_OR_RETURN(open_log_, OpenFile(InstalledFile("lib/mlctl/libmlctl_open_log.so"), O_RDONLY));
   const std::string preload = absl::StrCat(Variable("LD_PRELOAD"), " /proc/", getpid(), "/fd/", open_log_.get());
   ASSIGN_OR_RETURN(auto ends, SocketPair());
+  ASSIGN_OR_RETURN(const Fd nothing, OpenFile("/dev/null", O_RDONLY));
   // Standard output is for job ids, so what the user's code prints goes with the errors.
   ASSIGN_OR_RETURN(Process process,
                    Process::Start({.arguments = {python, Script()},
                                    .environment = {{"LD_PRELOAD", preload}, {"MLCTL_OPEN_LOG", scratch_ / "opens"}},
-                                   .descriptors = {{STDOUT_FILENO, STDERR_FILENO}, {kRequestFd, ends.second.get()}}}));
+                                   .descriptors = {{STDIN_FILENO, nothing.get()},
+                                                   {STDOUT_FILENO, STDERR_FILENO},
+                                                   {kRequestFd, ends.second.get()}}}));
   python_.emplace(std::move(process));
   socket_ = std::move(ends.first);
   return absl::OkStatus();

@@ -89,7 +89,7 @@ void Checkpointer::Start(Writer& writer, const v1::Progress& progress, Checkpoin
   std::vector<TensorView> tensors = state_;
   if (kind == CheckpointKind::kBest) std::erase_if(tensors, [](const TensorView& t) { return IsGuess(t.name); });
   absl::Status status = metrics_.Flush();
-  if (status.ok()) status = writer.copy.Take(std::move(tensors));
+  if (status.ok()) status = writer.copy.Take(tensors);
   Report(status, progress.step());
   if (!status.ok()) return;
   writer.done = InBackground(

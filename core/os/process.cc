@@ -14,6 +14,7 @@
 #include <cerrno>
 #include <csignal>
 #include <cstring>
+#include <tuple>
 
 #include "absl/log/check.h"
 #include "absl/status/status_macros.h"
@@ -62,7 +63,11 @@ absl::StatusOr<Process> Process::Start(const Command& command) {
   if (pid == 0) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (getppid() != parent) _exit(1);
-    setsid();
+    // Not a session of its own, which Linux would schedule as a group apart, whatever a thread's niceness.
+    setpgid(0, 0);
+    // Outside the foreground group, a terminal could stop it for reading or writing.
+    std::ignore = signal(SIGTTIN, SIG_IGN);
+    std::ignore = signal(SIGTTOU, SIG_IGN);
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, nullptr);

@@ -102,6 +102,17 @@ TEST_F(FilesTest, CoresAndMemoryFollowTheCgroup) {
   EXPECT_EQ(UsableMemory(folder_.path()), 1'000'000);
 }
 
+TEST_F(FilesTest, CoresAndMemoryFollowACgroupOfVersionOne) {
+  const int cores = UsableCores(folder_.path());
+  folder_.Write("cpu/cpu.cfs_period_us", "100000\n");
+  folder_.Write("cpu/cpu.cfs_quota_us", "-1\n");
+  EXPECT_EQ(UsableCores(folder_.path()), cores);
+  folder_.Write("cpu/cpu.cfs_quota_us", "50000\n");
+  folder_.Write("memory/memory.limit_in_bytes", "1000000\n");
+  EXPECT_EQ(UsableCores(folder_.path()), 1);
+  EXPECT_EQ(UsableMemory(folder_.path()), 1'000'000);
+}
+
 TEST(Connection, SendsNoTokenOffTheMachineInPlainText) {
   EXPECT_THAT(Connection::Open({.address = "127.0.0.2:1", .token = "t", .certificate = "", .server_name = ""})
                   .status()
