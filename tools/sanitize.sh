@@ -22,7 +22,9 @@ use_sanitized_build() {
 use_address_build() {
   use_sanitized_build address address,fuzzer-no-link "$@"
   # Inline code would mark memory as unused that the uninstrumented libraries then use.
-  export ASAN_OPTIONS=detect_container_overflow=0:allow_user_poisoning=0:allocator_may_return_null=1
+  export ASAN_OPTIONS=detect_container_overflow=0:allow_user_poisoning=0
+  # Two tests make an executor run out of memory and divide badly, and expect what the system then does.
+  ASAN_OPTIONS+=:allocator_may_return_null=1:handle_sigfpe=0
 }
 
 sanitize_address() {

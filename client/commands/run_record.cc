@@ -47,7 +47,8 @@ absl::StatusOr<v1::RunRecord> RecordOf(const PreparedJob& job, const Path& job_f
   spec.clear_name();
   ForEachPath(spec, [&](const std::string&, const Path& path) { return path.lexically_relative(folder); });
   for (const Path source : job.sources) {
-    ASSIGN_OR_RETURN((*record.mutable_sources())[source.lexically_relative(folder)], ReadFile(source, kMaxSourceBytes));
+    ASSIGN_OR_RETURN((*record.mutable_sources())[source.lexically_relative(folder).string()],
+                     ReadFile(source, kMaxSourceBytes));
   }
   return record;
 }
