@@ -35,6 +35,15 @@ void Confirm(const Arguments& arguments, const v1::Job& job, std::string_view wh
   }
 }
 
+// Makes one call that changes a job, and says what became of it.
+absl::Status Change(const Arguments& arguments, absl::StatusOr<v1::Job> (Client::*call)(const std::string&),
+                    std::string_view what) {
+  ASSIGN_OR_RETURN(Client client, Client::Open(arguments.config));
+  ASSIGN_OR_RETURN(const v1::Job job, (client.*call)(arguments.name));
+  Confirm(arguments, job, what);
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status List(const Arguments& arguments) {
@@ -89,12 +98,7 @@ absl::Status Metrics(const Arguments& arguments) {
   });
 }
 
-absl::Status Cancel(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(Client client, Client::Open(arguments.config));
-  ASSIGN_OR_RETURN(const v1::Job job, client.Cancel(arguments.name));
-  Confirm(arguments, job, "is cancelled");
-  return absl::OkStatus();
-}
+absl::Status Cancel(const Arguments& arguments) { return Change(arguments, &Client::Cancel, "is cancelled"); }
 
 absl::Status Resume(const Arguments& arguments) {
   ASSIGN_OR_RETURN(Client client, Client::Open(arguments.config));
@@ -106,12 +110,7 @@ absl::Status Resume(const Arguments& arguments) {
   return OutcomeOf(job);
 }
 
-absl::Status Delete(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(Client client, Client::Open(arguments.config));
-  ASSIGN_OR_RETURN(const v1::Job job, client.Delete(arguments.name));
-  Confirm(arguments, job, "is deleted; it was");
-  return absl::OkStatus();
-}
+absl::Status Delete(const Arguments& arguments) { return Change(arguments, &Client::Delete, "is deleted; it was"); }
 
 absl::Status Fetch(const Arguments& arguments) {
   ASSIGN_OR_RETURN(Client client, Client::Open(arguments.config));

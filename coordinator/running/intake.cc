@@ -32,10 +32,7 @@ constexpr auto kChangeable =
                                      "schedule", "optimizer.lr", "optimizer.weight_decay", "optimizer.clip_norm"});
 
 absl::Status CheckFiles(const v1::JobDefinition& job, const BlobStore& blobs) {
-  for (const std::string& blob : BlobsOf(job)) {
-    RETURN_IF_ERROR(blobs.PathOf(blob).status());
-    if (!blobs.Claim(blob)) return absl::AbortedError("one of the job's files is not on the coordinator");
-  }
+  RETURN_IF_ERROR(ClaimBlobs(job, blobs));
   for (const v1::Dataset* data : {&job.train(), &job.val()}) {
     for (const v1::Column& column : data->columns()) {
       ASSIGN_OR_RETURN(const MappedFile file, MappedFile::Open(*blobs.PathOf(column.blob())));

@@ -40,6 +40,14 @@ absl::Status WrongState(const v1::Job& job, std::string_view advice) {
       absl::StrCat("job ", job.id(), HasEnded(job.state()) ? " has " : " is ", EnumWord(job.state()), advice));
 }
 
+absl::Status ClaimBlobs(const v1::JobDefinition& job, const BlobStore& blobs) {
+  for (const std::string& blob : BlobsOf(job)) {
+    RETURN_IF_ERROR(blobs.PathOf(blob).status());
+    if (!blobs.Claim(blob)) return absl::AbortedError("one of the job's files is not on the coordinator");
+  }
+  return absl::OkStatus();
+}
+
 JobQueue::JobQueue(const StateFolder& state, Limits limits)
     : state_(state), limits_(limits), fleet_([this] {
         const absl::MutexLock lock(mutex_);
@@ -97,10 +105,8 @@ absl::Status JobQueue::CheckRoom(const v1::JobDefinition& job, const Package& pa
                      Gigabytes(limits_.memory),
                      " for jobs; train fewer parameters, narrow the window, or use a larger coordinator"));
   }
-  for (const std::string& blob : BlobsOf(job)) {
-    if (!state_.blobs().Claim(blob)) return absl::AbortedError("one of the job's files is not on the coordinator");
-  }
-  return absl::OkStatus();
+  // Again, under the lock: another job's deletion may have taken one.
+  return ClaimBlobs(job, state_.blobs());
 }
 
 void JobQueue::Enqueue(JobRecord record, const Package& package) {

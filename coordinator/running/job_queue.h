@@ -19,6 +19,9 @@ namespace mlctl {
 // "job ID is running", and then the advice.
 absl::Status WrongState(const v1::Job& job, std::string_view advice);
 
+// Fails with kAborted if one of the job's files is not in the store.
+absl::Status ClaimBlobs(const v1::JobDefinition& job, const BlobStore& blobs);
+
 // Carries out the scheduler's grants: starts a trainer on a thread of its own, and stops it through a
 // checkpoint. A state is on disk before any caller is told of it. Thread-safe. It calls the fleet, the
 // store and trainers under its lock.
