@@ -46,17 +46,20 @@ def time_ddp(name: str, seconds: float) -> float:
     return float(run([*torchrun, *rendezvous, str(HERE / "ddp_rank.py"), name, str(seconds)], DDP_ENVIRONMENT))
 
 
-def time_mlctl(name: str, stretch: int) -> float:
-    batch = WORKLOADS[name].global_batch_size
-    spec = {
+def workload_job(name: str, steps: int) -> dict[str, object]:
+    return {
         "name": f"bench-{name}",
         "model": {"python": f"{HERE}/workloads.py:build", "args": {"name": name}},
         "data": {"train": {"python": f"{HERE}/workloads.py:data", "args": {"name": name}}},
-        "global_batch_size": batch,
-        "micro_batch_size": batch // WORKERS,
-        "steps": timing.total_steps(stretch),
+        "global_batch_size": WORKLOADS[name].global_batch_size,
+        "steps": steps,
         "optimizer": {"type": "adamw", "lr": 1e-3},
     }
+
+
+def time_mlctl(name: str, stretch: int) -> float:
+    spec = workload_job(name, timing.total_steps(stretch))
+    spec["micro_batch_size"] = WORKLOADS[name].global_batch_size // WORKERS
     with tempfile.TemporaryDirectory(prefix="mlctl-bench-") as folder:
         job, result = Path(folder, "job.yaml"), Path(folder, "result")
         job.write_text(yaml.safe_dump(spec), encoding="utf-8")
@@ -77,10 +80,12 @@ def measure(name: str, seconds: float, repeats: int) -> tuple[list[float], list[
     return ddp, mlctl
 
 
-def print_table(times: dict[str, tuple[list[float], list[float]]]) -> None:
-    def summarize(runs: list[float]) -> str:
-        return f"{statistics.median(runs) * 1e3:.2f} ({min(runs) * 1e3:.2f}-{max(runs) * 1e3:.2f})"
+def summarize(runs: list[float]) -> str:
+    """Seconds as milliseconds: the median (lowest-highest)."""
+    return f"{statistics.median(runs) * 1e3:.2f} ({min(runs) * 1e3:.2f}-{max(runs) * 1e3:.2f})"
 
+
+def print_table(times: dict[str, tuple[list[float], list[float]]]) -> None:
     row = "{:<16}{:>26}{:>26}{:>14}".format
     ratios = {name: statistics.median(ddp) / statistics.median(mlctl) for name, (ddp, mlctl) in times.items()}
     print(row("workload", "tuned DDP", "mlctl", "DDP / mlctl"))
