@@ -15,6 +15,7 @@ dependencies:
   - sqlitecpp=3.3
   - nlohmann_json=3.12
   - openssl=3.6
+  - eigen=5.0
   # Build
   - cxx-compiler=2.0
   - gxx=15.3
@@ -39,3 +40,7 @@ dependencies:
   - types-pyyaml=6.0
   - buf=1.66
   - shellcheck=0.11
+  # Benchmarks
+  - huggingface_hub=1.32
+  - matplotlib-base=3.11
+  - scikit-learn=1.9

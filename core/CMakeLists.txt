@@ -18,8 +18,9 @@ add_library(mlctl_core STATIC
   text/suggest.cc
   training/batches.cc
   training/layout.cc
-  training/round_engine.cc
+  training/report.cc
   training/schedule.cc
+  training/window.cc
   transport/endpoint.cc
   transport/link.cc
   transport/local_link.cc
@@ -40,9 +41,19 @@ target_link_libraries(mlctl_core PUBLIC
   absl::strings absl::synchronization absl::time
   nlohmann_json::nlohmann_json OpenSSL::Crypto re2::re2 utf8_range::utf8_validity yaml-cpp::yaml-cpp)
 
+# A round's decisions, which see scalars only.
+add_library(mlctl_rounds STATIC
+  training/curvature.cc
+  training/guarded_rule.cc
+  training/round_engine.cc
+  training/threshold_rule.cc)
+target_link_libraries(mlctl_rounds PUBLIC mlctl_core PRIVATE Eigen3::Eigen)
+
 # What needs LibTorch. `mlctl` and the worker's agent leave it out, and so start at once.
 add_library(mlctl_tensors STATIC
   training/aten.cc
+  training/directions.cc
   training/parameter_server.cc
   training/shard.cc)
-target_link_libraries(mlctl_tensors PUBLIC mlctl_core libtorch)
+set_source_files_properties(training/directions.cc PROPERTIES COMPILE_OPTIONS "-O3;-fopenmp-simd")
+target_link_libraries(mlctl_tensors PUBLIC mlctl_rounds libtorch)

@@ -133,7 +133,7 @@ absl::Status Submit(const Arguments& arguments) {
     ASSIGN_OR_RETURN(const v1::SubmitJobResponse response, client.Submit(job, request));
     Announce(response);
     // A parent that is running would give each job of a sweep a later step.
-    if (!arguments.from.empty()) request.set_from_checkpoint(absl::StrCat(response.job().progress().step()));
+    if (!arguments.from.empty()) request.set_from_checkpoint(absl::StrCat(response.job().forked_at_step()));
     if (arguments.wait) ids.push_back(response.job().id());
   }
   std::vector<std::string> failures;

@@ -13,6 +13,7 @@
 #include "core/os/machine.h"
 #include "core/spec/durations.h"
 #include "core/spec/resolve.h"
+#include "core/training/report.h"
 
 namespace mlctl {
 namespace {
@@ -58,6 +59,10 @@ void ProgressDisplay::Show(const v1::WatchJobResponse& update) {
   if (job.state() == v1::JOB_STATE_RUNNING && std::exchange(last_advice_, job.reason()) != job.reason() &&
       !job.reason().empty()) {
     absl::StrAppend(&text, "note: ", Printable(job.reason()), "\n");
+  }
+  if (const auto report = SpeculationReport::Of(job, job.progress());
+      report && !report->advice.empty() && !std::exchange(advised_strategy_, true)) {
+    absl::StrAppend(&text, "note: ", report->advice, "\n");
   }
   const bool informative =
       job.state() == v1::JOB_STATE_QUEUED || (job.steps_per_second() > 0 && job.progress().step() < job.total_steps());

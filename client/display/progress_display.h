@@ -28,6 +28,7 @@ class ProgressDisplay {
   bool terminal_;
   // Whether the cursor is at the end of a line that will be redrawn.
   bool drawn_ = false;
+  bool advised_strategy_ = false;
   absl::Duration last_line_at_ = -absl::InfiniteDuration();
   std::string last_line_;
   std::string last_advice_;

@@ -9,6 +9,7 @@
 #include "client/display/text.h"
 #include "core/spec/durations.h"
 #include "core/spec/scalars.h"
+#include "core/training/report.h"
 
 namespace mlctl {
 namespace {
@@ -31,32 +32,40 @@ std::string Pace(const v1::Job& job) {
   return std::format("{:.{}f} steps/s  {} left", rate, rate < 10 ? 2 : 1, FormatLength(absl::Seconds(left / rate)));
 }
 
-bool Speculates(const v1::Progress& progress) {
-  return progress.rounds() > 0 && progress.gradient_evaluations() > progress.rounds();
+std::string StepsARound(const SpeculationReport& report) {
+  return std::format("{:.2f} steps a round", report.steps_per_round);
 }
-std::string StepsARound(const v1::Progress& progress) {
-  return std::format("{:.2f} steps a round",
-                     static_cast<double>(progress.step()) / static_cast<double>(progress.rounds()));
+
+void AddSpeculation(const v1::Progress& progress, const SpeculationReport& report, Rows& rows) {
+  rows.push_back({"rounds", absl::StrCat(progress.rounds(), ", ", StepsARound(report))});
+  rows.push_back({"wasted", std::format("{} of {} gradients ({:.0f}%)", report.wasted_gradients,
+                                        progress.gradient_evaluations(), 100 * report.wasted_share)});
+  if (report.estimated_error) {
+    rows.push_back({"error", std::format("{:.2f} of the noise between batches, by estimate", *report.estimated_error)});
+  }
+  if (!report.advice.empty()) rows.push_back({"advice", report.advice});
 }
 
 Json ToJson(const v1::Job& job) {
   const v1::Progress& progress = job.progress();
   // From pairs, since a braced `Json` is built as arrays first, which shows in a list of thousands.
-  return Json::object_t{{"id", job.id()},
-                        {"name", job.name()},
-                        {"state", EnumWord(job.state())},
-                        {"step", progress.step()},
-                        {"steps", job.total_steps()},
-                        {"reason", job.reason()},
-                        {"loss", progress.rounds() > 0 ? Json(progress.loss()) : Json()},
-                        {"val_loss", progress.has_validation() ? Json(progress.validation().loss()) : Json()},
-                        {"rounds", progress.rounds()},
-                        {"gradient_evaluations", progress.gradient_evaluations()},
-                        {"train_seconds", progress.train_seconds()},
-                        {"steps_per_second", job.steps_per_second()},
-                        {"slots", job.slots()},
-                        {"priority", job.priority()},
-                        {"submitted", Stamp(job.submitted())}};
+  Json object = Json::object_t{{"id", job.id()},
+                               {"name", job.name()},
+                               {"state", EnumWord(job.state())},
+                               {"step", progress.step()},
+                               {"steps", job.total_steps()},
+                               {"reason", job.reason()},
+                               {"loss", progress.rounds() > 0 ? Json(progress.loss()) : Json()},
+                               {"val_loss", progress.has_validation() ? Json(progress.validation().loss()) : Json()},
+                               {"rounds", progress.rounds()},
+                               {"gradient_evaluations", progress.gradient_evaluations()},
+                               {"train_seconds", progress.train_seconds()},
+                               {"steps_per_second", job.steps_per_second()},
+                               {"slots", job.slots()},
+                               {"priority", job.priority()},
+                               {"submitted", Stamp(job.submitted())}};
+  if (const auto report = SpeculationReport::Of(job, progress)) report->AddTo(object);
+  return object;
 }
 
 Json ToJson(const v1::CheckpointInfo& checkpoint) {
@@ -130,7 +139,7 @@ std::string Report(const v1::Job& job, Format format) {
     for (const v1::NamedValue& metric : validation.metrics())
       rows.push_back({"val_" + metric.name(), Number(metric.value())});
   }
-  if (Speculates(progress)) rows.push_back({"rounds", absl::StrCat(progress.rounds(), ", ", StepsARound(progress))});
+  if (const auto report = SpeculationReport::Of(job, progress)) AddSpeculation(progress, *report, rows);
   if (job.steps_per_second() > 0) rows.push_back({"pace", Pace(job)});
   if (job.slots() > 0) rows.push_back({"slots", absl::StrCat(job.slots())});
   rows.push_back({"submitted", FormatMoment(FromProto(job.submitted()))});
@@ -173,7 +182,10 @@ std::string DescribeProgress(const v1::Job& job) {
   std::string line = "step " + Steps(job);
   if (job.progress().rounds() > 0) absl::StrAppend(&line, "  loss ", Number(job.progress().loss()));
   if (job.steps_per_second() > 0) absl::StrAppend(&line, "  ", Pace(job));
-  if (Speculates(job.progress())) absl::StrAppend(&line, "  ", StepsARound(job.progress()));
+  if (const auto report = SpeculationReport::Of(job, job.progress())) {
+    absl::StrAppend(&line, "  ", StepsARound(*report), std::format("  {:.0f}% wasted", 100 * report->wasted_share));
+    if (report->estimated_error) absl::StrAppend(&line, std::format("  error {:.2f}", *report->estimated_error));
+  }
   return line;
 }
 

@@ -11,4 +11,4 @@ global_batch_size: 64
 micro_batch_size: 64
 steps: 300
 optimizer: {type: adamw, lr: 1e-3}
-strategy: {type: speculative, window: 7, rule: adaptive_threshold}
+strategy: {type: speculative}

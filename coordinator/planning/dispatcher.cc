@@ -35,24 +35,27 @@ absl::Duration Patience(absl::Duration pace, int micro_batches) {
   return pace > absl::ZeroDuration() ? (pace * micro_batches * kLateFactor) + kLateMargin : kLateWithNoPace;
 }
 
-std::vector<Dispatcher::Task> Cut(std::span<const int> micro_batches, int width) {
+std::vector<Dispatcher::Task> Cut(Dispatcher::RequestId request, int micro_batches, int width) {
   std::vector<Dispatcher::Task> tasks;
-  for (int step = 0; step < std::ssize(micro_batches); ++step) {
-    for (int first = 0; first < micro_batches[step]; first += width) {
-      tasks.push_back({.step = step, .first = first, .micro_batches = std::min(width, micro_batches[step] - first)});
-    }
+  for (int first = 0; first < micro_batches; first += width) {
+    tasks.push_back({.request = request, .first = first, .micro_batches = std::min(width, micro_batches - first)});
   }
   return tasks;
 }
 
 }  // namespace
 
-std::optional<int> Dispatcher::Remove(ExecutorId executor) {
+bool Dispatcher::Remove(ExecutorId executor) {
   const auto removed = executors_.extract(executor);
-  const std::optional<int> task = removed ? removed.mapped().task : std::nullopt;
-  if (!task || progress_[*task].answered) return std::nullopt;
-  if (--progress_[*task].attempts == 0) waiting_.push_front(*task);
-  return task;
+  if (!removed) return false;
+  bool undone = false;
+  for (const Held& held : removed.mapped().held) {
+    const auto found = unanswered_.find(held.task);
+    if (found == unanswered_.end()) continue;
+    undone = true;
+    if (--found->second.attempts == 0) waiting_.insert(held.task);
+  }
+  return undone;
 }
 
 absl::Duration Dispatcher::BestPace() const {
@@ -65,39 +68,44 @@ absl::Duration Dispatcher::BestPace() const {
   return best;
 }
 
-std::vector<Dispatcher::Idle> Dispatcher::IdleExecutors() const {
+std::vector<Dispatcher::Candidate> Dispatcher::Candidates(bool working_too) const {
   const absl::Duration best = BestPace();
-  std::vector<Idle> idle;
+  std::vector<Candidate> candidates;
   for (const auto& [id, executor] : executors_) {
-    if (!executor.busy) idle.push_back({.pace = now_ < executor.doubted_at ? executor.pace : best, .executor = id});
+    if (executor.held.empty() ||
+        (working_too && now_ < executor.started + Patience(best, executor.held.front().task.micro_batches))) {
+      candidates.push_back({.pace = now_ < executor.doubted_at ? executor.pace : best, .executor = id});
+    }
   }
-  std::ranges::sort(idle);
-  return idle;
+  std::ranges::sort(candidates);
+  return candidates;
 }
 
-// Plays the round out at each width, with every task going to the executor that would finish it first.
-int Dispatcher::ChooseWidth(std::span<const int> micro_batches) const {
-  const int most = std::ranges::max(micro_batches);
-  int chosen = std::min(kMaxWidth, static_cast<int>(std::bit_ceil(static_cast<unsigned>(most))));
-  const std::vector<Idle> idle = IdleExecutors();
-  if (idle.size() < 2) return chosen;
+// Plays the window out at each width, with every task going to the executor that would finish it first.
+int Dispatcher::ChooseWidth(const Request& request) const {
+  if (request.validation) return kValidationWidth;
+  int chosen = std::min(kMaxWidth, static_cast<int>(std::bit_ceil(static_cast<unsigned>(request.micro_batches))));
+  if (chosen == 1) return chosen;
+  const std::vector<Candidate> candidates = Candidates(/*working_too=*/request.window > 1);
+  if (candidates.size() < 2) return chosen;
   absl::Duration shortest = absl::InfiniteDuration();
   for (int width = chosen; width >= 1; width /= 2) {
-    const std::vector<Task> tasks = Cut(micro_batches, width);
-    if (tasks.size() > kMaxTasksPerExecutor * idle.size()) break;
+    const std::vector<Task> tasks = Cut(0, request.micro_batches, width);
+    if (tasks.size() * request.window > kMaxTasksPerExecutor * candidates.size()) break;
     // When each executor would finish one more task of full width, and its pace.
     using Finish = std::pair<absl::Duration, absl::Duration>;
     std::priority_queue<Finish, std::vector<Finish>, std::greater<>> next;
-    for (const Idle& executor : idle) {
+    for (const Candidate& executor : candidates) {
       const absl::Duration pace = std::max(executor.pace, absl::Nanoseconds(1));
       next.emplace(pace * width, pace);
     }
     absl::Duration length;
-    for (const Task& task : tasks) {
+    for (size_t i = 0; i < tasks.size() * request.window; ++i) {
+      const int micro_batches = tasks[i % tasks.size()].micro_batches;
       const auto [finish, pace] = next.top();
       next.pop();
-      length = std::max(length, finish - (pace * (width - task.micro_batches)));
-      next.emplace(finish + (pace * task.micro_batches), pace);
+      length = std::max(length, finish - (pace * (width - micro_batches)));
+      next.emplace(finish + (pace * micro_batches), pace);
     }
     if (length < shortest * kWorthCutting) {
       shortest = length;
@@ -107,91 +115,126 @@ int Dispatcher::ChooseWidth(std::span<const int> micro_batches) const {
   return chosen;
 }
 
-void Dispatcher::Begin(std::span<const int> micro_batches, bool validation) {
-  validation_ = validation;
-  tasks_ = Cut(micro_batches, validation ? kValidationWidth : ChooseWidth(micro_batches));
-  unanswered_ = static_cast<int>(tasks_.size());
-  progress_.assign(unanswered_, {});
-  const auto all = std::views::iota(0, unanswered_);
-  waiting_.assign(all.begin(), all.end());
-  for (Executor& executor : std::views::values(executors_)) executor.task.reset();
+int Dispatcher::Ask(RequestId id, const Request& request, absl::Duration now) {
+  now_ = now;
+  const std::vector<Task> tasks = Cut(id, request.micro_batches, ChooseWidth(request));
+  for (const Task& task : tasks) unanswered_[task] = {.request = request};
+  waiting_.insert(tasks.begin(), tasks.end());
+  return static_cast<int>(tasks.size());
 }
 
-std::pair<absl::Duration, int> Dispatcher::NextStraggler(absl::Duration pace) const {
-  std::pair<absl::Duration, int> soonest = {absl::InfiniteDuration(), 0};
+void Dispatcher::Drop(RequestId id) {
+  std::erase_if(unanswered_, [&](const auto& entry) { return entry.first.request == id; });
+  std::erase_if(waiting_, [&](const Task& task) { return task.request == id; });
+}
+
+// A task that waits behind a late one is late too.
+std::pair<absl::Duration, Dispatcher::Task> Dispatcher::NextStraggler(absl::Duration pace) const {
+  std::pair<absl::Duration, Task> soonest = {absl::InfiniteDuration(), {}};
   for (const Executor& executor : std::views::values(executors_)) {
-    if (!executor.task || progress_[*executor.task].answered) continue;
-    const Progress& progress = progress_[*executor.task];
-    const absl::Duration patience = Patience(pace, executor.micro_batches);
-    // Where several attempts are all late, the task is more likely slow than they are.
-    soonest =
-        std::min(soonest, {progress.last_started + (patience * progress.attempts * progress.attempts), *executor.task});
+    for (const Held& held : executor.held) {
+      const auto found = unanswered_.find(held.task);
+      if (found == unanswered_.end()) continue;
+      const Unanswered& task = found->second;
+      // Where several attempts are all late, the task is more likely slow than they are.
+      const absl::Duration patience =
+          Patience(pace, executor.held.front().task.micro_batches) * task.attempts * task.attempts;
+      soonest = std::min(soonest, {std::max(executor.started, task.last_started) + patience, held.task});
+    }
   }
   return soonest;
+}
+
+Dispatcher::Attempt Dispatcher::Start(ExecutorId id, Task task) {
+  Unanswered& state = unanswered_.at(task);
+  ++state.attempts;
+  state.last_started = now_;
+  waiting_.erase(task);
+  Executor& executor = executors_.at(id);
+  const bool queued = !executor.held.empty();
+  if (!queued) executor.started = now_;
+  executor.held.push_back({.task = task, .validation = state.request.validation, .queued = queued});
+  return {.executor = id, .task = task};
+}
+
+std::optional<ExecutorId> Dispatcher::ShortestQueue(const std::vector<Candidate>& candidates, const Task& task) const {
+  const auto finish = [&](const Candidate& candidate) {
+    int64_t micro_batches = task.micro_batches;
+    for (const Held& held : executors_.at(candidate.executor).held) micro_batches += held.task.micro_batches;
+    return std::max(candidate.pace, absl::Nanoseconds(1)) * micro_batches;
+  };
+  const auto best = std::ranges::min_element(candidates, {}, finish);
+  if (best == candidates.end()) return std::nullopt;
+  const Executor& executor = executors_.at(best->executor);
+  return std::ssize(executor.held) < executor.depth ? std::optional(best->executor) : std::nullopt;
 }
 
 std::vector<Dispatcher::Attempt> Dispatcher::Dispatch(absl::Duration now) {
   now_ = now;
   std::vector<Attempt> attempts;
-  for (const auto& [pace, id] : IdleExecutors()) {
-    int task = 0;
+  for (const auto& [pace, id] : Candidates(/*working_too=*/false)) {
     if (!waiting_.empty()) {
-      task = waiting_.front();
-      waiting_.pop_front();
+      attempts.push_back(Start(id, *waiting_.begin()));
     } else if (const auto [due, late] = NextStraggler(pace); due <= now) {
-      task = late;
+      attempts.push_back(Start(id, late));
     } else {
       break;
     }
-    Executor& executor = executors_[id];
-    executor = {.pace = executor.pace,
-                .doubted_at = executor.doubted_at,
-                .busy = true,
-                .started = now,
-                .micro_batches = tasks_[task].micro_batches,
-                .validating = validation_,
-                .task = task};
-    ++progress_[task].attempts;
-    progress_[task].last_started = now;
-    attempts.push_back({.executor = id, .task = task});
+  }
+  // Only guesses are sent ahead. The parts of a lone step go to whoever is free first.
+  const auto guess_waits = [&] { return !waiting_.empty() && unanswered_.at(*waiting_.begin()).request.window > 1; };
+  if (!guess_waits()) return attempts;
+  const std::vector<Candidate> candidates = Candidates(/*working_too=*/true);
+  while (guess_waits()) {
+    const std::optional<ExecutorId> id = ShortestQueue(candidates, *waiting_.begin());
+    if (!id) break;
+    attempts.push_back(Start(*id, *waiting_.begin()));
   }
   return attempts;
 }
 
-std::optional<int> Dispatcher::TaskOf(ExecutorId executor) const {
+std::optional<Dispatcher::Task> Dispatcher::TaskOf(ExecutorId executor) const {
   const auto found = executors_.find(executor);
-  return found == executors_.end() ? std::nullopt : found->second.task;
+  if (found == executors_.end() || found->second.held.empty()) return std::nullopt;
+  return found->second.held.front().task;
 }
 
-void Dispatcher::Measure(Executor& executor) {
-  const absl::Duration sample = (now_ - executor.started) / executor.micro_batches;
+void Dispatcher::Measure(Executor& executor, const Held& held) {
+  const int micro_batches = held.task.micro_batches;
   absl::Duration& pace = executor.pace;
+  const absl::Duration sample = (now_ - executor.started) / micro_batches;
+  // Were a queue to make an executor look faster, it would draw a longer one.
+  if (held.queued && sample < pace) return;
   if (pace == absl::ZeroDuration() || sample * kOutlierFactor < pace) {
     pace = sample;
   } else {
     pace += (std::min(sample, pace * kOutlierFactor) - pace) * kPaceSmoothing;
   }
   last_pace_ = pace;
-  const absl::Duration cost = std::min(pace * executor.micro_batches, Patience(BestPace(), executor.micro_batches));
+  const absl::Duration cost = std::min(pace * micro_batches, Patience(BestPace(), micro_batches));
   executor.doubted_at = now_ + (cost * kDoubtFactor);
 }
 
-std::optional<int> Dispatcher::Answer(ExecutorId executor, absl::Duration now) {
+std::optional<Dispatcher::Task> Dispatcher::Answer(ExecutorId executor, absl::Duration now) {
   const auto found = executors_.find(executor);
-  if (found == executors_.end() || !std::exchange(found->second.busy, false)) return std::nullopt;
+  if (found == executors_.end() || found->second.held.empty()) return std::nullopt;
   Executor& state = found->second;
+  const Held held = state.held.front();
+  state.held.pop_front();
   now_ = now;
-  if (!state.validating) Measure(state);
-  const std::optional<int> task = std::exchange(state.task, std::nullopt);
-  if (!task || std::exchange(progress_[*task].answered, true)) return std::nullopt;
-  --unanswered_;
-  return task;
+  if (!held.validation) Measure(state, held);
+  state.started = now;
+  return unanswered_.erase(held.task) == 0 ? std::nullopt : std::optional(held.task);
+}
+
+bool Dispatcher::busy() const {
+  return std::ranges::any_of(std::views::values(executors_), [](const Executor& e) { return !e.held.empty(); });
 }
 
 absl::Duration Dispatcher::HangsAt(const Executor& executor) const {
   const absl::Duration pace = executor.pace > absl::ZeroDuration() ? executor.pace : last_pace_;
-  if (!executor.busy || pace == absl::ZeroDuration()) return absl::InfiniteDuration();
-  return executor.started + (pace * executor.micro_batches * kHungFactor) + kHungMargin;
+  if (executor.held.empty() || pace == absl::ZeroDuration()) return absl::InfiniteDuration();
+  return executor.started + (pace * executor.held.front().task.micro_batches * kHungFactor) + kHungMargin;
 }
 
 std::vector<ExecutorId> Dispatcher::Hung(absl::Duration now) const {
@@ -203,7 +246,7 @@ std::vector<ExecutorId> Dispatcher::Hung(absl::Duration now) const {
 }
 
 absl::Duration Dispatcher::NextDeadline() const {
-  const std::vector<Idle> idle = IdleExecutors();
+  const std::vector<Candidate> idle = Candidates(/*working_too=*/false);
   absl::Duration deadline = idle.empty() ? absl::InfiniteDuration() : NextStraggler(idle[0].pace).first;
   for (const Executor& executor : std::views::values(executors_)) deadline = std::min(deadline, HangsAt(executor));
   return deadline;

@@ -1,10 +1,10 @@
-// Cuts a round into tasks, and decides which executor runs which, and when to ask a second one.
+// Cuts steps into tasks, and decides which executor runs which, and when to ask a second one.
 #pragma once
 
 #include <deque>
 #include <map>
 #include <optional>
-#include <span>
+#include <set>
 #include <vector>
 
 #include "absl/time/time.h"
@@ -13,40 +13,55 @@
 namespace mlctl {
 
 // A state machine with no I/O or clock: each call is told the time. Nothing that it decides changes a
-// result, since any cut into aligned subtrees gives the same sums. An executor has one attempt at a
-// time, and keeps it into later rounds until it answers or is removed. Not thread-safe.
+// result, since any cut into aligned subtrees gives the same sums. An executor answers its attempts in order,
+// and keeps each until it does or is removed, even once nobody needs the answer. Not thread-safe.
 class Dispatcher {
  public:
-  // Consecutive micro-batches of one of the round's steps. A step's tasks are in order and, but for the
-  // last, of one width.
+  // Rises from each to the next. The oldest goes out first.
+  using RequestId = int64_t;
+
+  struct Request {
+    int micro_batches;
+    // How many steps like it are wanted at once, itself among them.
+    int window = 1;
+    bool validation = false;
+  };
+
+  // Consecutive micro-batches of a request. Its tasks are, but for the last, of one width.
   struct Task {
-    int step;
+    RequestId request;
     int first;
     int micro_batches;
+    auto operator<=>(const Task&) const = default;
   };
 
   struct Attempt {
     ExecutorId executor;
-    int task;
+    Task task;
   };
 
-  void Add(ExecutorId executor) { executors_[executor] = {}; }
-  // Returns the task that it leaves to be done again, if any.
-  std::optional<int> Remove(ExecutorId executor);
+  // It may hold `depth` attempts at once, so that it does not wait a round trip between two guesses.
+  void Add(ExecutorId executor, int depth) { executors_[executor] = {.depth = depth}; }
+  // Returns whether it leaves a task to be done again.
+  bool Remove(ExecutorId executor);
+  int executors() const { return static_cast<int>(executors_.size()); }
 
-  // Starts a round, whose steps have this many micro-batches each. What is left of the last is dropped.
-  void Begin(std::span<const int> micro_batches, bool validation);
-  const std::vector<Task>& tasks() const { return tasks_; }
+  // Returns how many tasks it was cut into.
+  int Ask(RequestId id, const Request& request, absl::Duration now);
+  // Its tasks need no answer any more.
+  void Drop(RequestId id);
 
   // The attempts to start now: tasks that nobody has, then those of stragglers.
   std::vector<Attempt> Dispatch(absl::Duration now);
 
-  // The task of this round that the executor is running, if any.
-  std::optional<int> TaskOf(ExecutorId executor) const;
+  // The task that the executor's next answer is to.
+  std::optional<Task> TaskOf(ExecutorId executor) const;
 
-  // Ends the executor's attempt. Returns its task if the round still needed that answer.
-  std::optional<int> Answer(ExecutorId executor, absl::Duration now);
-  bool done() const { return unanswered_ == 0; }
+  // Ends the executor's oldest attempt. Returns its task if that answer was still needed.
+  std::optional<Task> Answer(ExecutorId executor, absl::Duration now);
+
+  // Whether any executor holds an attempt.
+  bool busy() const;
 
   // Executors so far past their usual time that they are taken to hang.
   std::vector<ExecutorId> Hung(absl::Duration now) const;
@@ -55,52 +70,58 @@ class Dispatcher {
   absl::Duration NextDeadline() const;
 
  private:
+  struct Held {
+    Task task;
+    bool validation;
+    // It went out behind another, so its time has no round trip in it.
+    bool queued;
+  };
+
   struct Executor {
+    int depth = 1;
     // Time for one micro-batch, smoothed. Zero until it has answered.
-    absl::Duration pace;
+    absl::Duration pace = {};
     // When the pace stops counting against it, so that a slow spell does not keep it from work for good.
-    absl::Duration doubted_at;
-    bool busy = false;
-    absl::Duration started;
-    int micro_batches = 0;
-    bool validating = false;
-    // Absent where the attempt is from an earlier round.
-    std::optional<int> task;
+    absl::Duration doubted_at = {};
+    std::deque<Held> held = {};
+    // When it came to the first of those.
+    absl::Duration started = {};
   };
 
-  struct Progress {
-    bool answered = false;
+  struct Unanswered {
+    Request request;
     int attempts = 0;
-    absl::Duration last_started;
+    absl::Duration last_started = {};
   };
 
-  // An executor that is free, and the pace that it has or is assumed to have.
-  struct Idle {
+  // An executor, and the pace that it has or is assumed to have.
+  struct Candidate {
     absl::Duration pace;
     ExecutorId executor;
-    auto operator<=>(const Idle&) const = default;
+    auto operator<=>(const Candidate&) const = default;
   };
 
   // Zero where none is known.
   absl::Duration BestPace() const;
-  void Measure(Executor& executor);
-  // Fastest first.
-  std::vector<Idle> IdleExecutors() const;
-  int ChooseWidth(std::span<const int> micro_batches) const;
+  void Measure(Executor& executor, const Held& held);
+  // Those that are idle and, if asked for, those that are at work and not late. Fastest first.
+  std::vector<Candidate> Candidates(bool working_too) const;
+  int ChooseWidth(const Request& request) const;
+  Attempt Start(ExecutorId id, Task task);
+  // The executor that would finish the task soonest, if it has room for it.
+  std::optional<ExecutorId> ShortestQueue(const std::vector<Candidate>& candidates, const Task& task) const;
   // The unanswered task that is due a second attempt soonest, from an executor of this pace, and when.
-  std::pair<absl::Duration, int> NextStraggler(absl::Duration pace) const;
+  std::pair<absl::Duration, Task> NextStraggler(absl::Duration pace) const;
   absl::Duration HangsAt(const Executor& executor) const;
 
   std::map<ExecutorId, Executor> executors_;
-  std::vector<Task> tasks_;
-  std::vector<Progress> progress_;
-  std::deque<int> waiting_;
+  std::map<Task, Unanswered> unanswered_;
+  // Those that nobody has.
+  std::set<Task> waiting_;
   // The last that was measured. It stands in for that of a new executor, which may meet a task that hangs.
   absl::Duration last_pace_;
   // As of the last call that was told.
   absl::Duration now_;
-  int unanswered_ = 0;
-  bool validation_ = false;
 };
 
 }  // namespace mlctl

@@ -25,8 +25,8 @@ std::future<void> InBackground(Work work) {
 
 }  // namespace
 
-Checkpointer::Checkpointer(v1::CheckpointSpec spec, int64_t steps_per_epoch, JobFolder folder,
-                           std::vector<TensorView> state, MetricsLog& metrics, JobLog log, int64_t step)
+Checkpointer::Checkpointer(v1::CheckpointSpec spec, int64_t steps_per_epoch, JobFolder folder, State state,
+                           MetricsLog& metrics, JobLog log, int64_t step)
     : spec_(std::move(spec)),
       folder_(std::move(folder)),
       state_(std::move(state)),
@@ -36,7 +36,7 @@ Checkpointer::Checkpointer(v1::CheckpointSpec spec, int64_t steps_per_epoch, Job
       started_step_(step),
       saved_step_(step) {
   // Faulting the memory in takes several times as long as a copy, so it is done ahead. A failure shows later.
-  periodic_.done = InBackground([this] { periodic_.copy.Reserve(state_).IgnoreError(); });
+  periodic_.done = InBackground([this, tensors = state_()] { periodic_.copy.Reserve(tensors).IgnoreError(); });
 }
 
 // A milestone that could not be written passes to the next checkpoint.
@@ -74,20 +74,20 @@ absl::Status Checkpointer::SaveLast(const v1::Progress& progress, bool best) {
   const bool milestone = std::filesystem::exists(folder_.checkpoint(step, CheckpointKind::kMilestone), ignored);
   const CheckpointKind kind = milestone ? CheckpointKind::kMilestone : KindAt(step);
   RETURN_IF_ERROR(metrics_.Flush());
-  if (!best) return Write(progress, kind, state_);
+  if (!best) return Write(progress, kind, state_());
   // One file under two names. The best comes first, as a step that is saved is not validated again.
-  RETURN_IF_ERROR(Write(progress, CheckpointKind::kBest, state_));
+  RETURN_IF_ERROR(Write(progress, CheckpointKind::kBest, state_()));
   const Path path = folder_.checkpoint(step, kind);
   if (link(folder_.checkpoint(step, CheckpointKind::kBest).c_str(), path.c_str()) != 0)
-    return Write(progress, kind, state_);
-  RETURN_IF_ERROR(MoveDurably(path, path));  // Syncs the new name.
+    return Write(progress, kind, state_());
+  RETURN_IF_ERROR(SyncName(path));
   Saved(step);
   return absl::OkStatus();
 }
 
-void Checkpointer::Start(Writer& writer, const v1::Progress& progress, CheckpointKind kind) {
-  std::vector<TensorView> tensors = state_;
-  if (kind == CheckpointKind::kBest) std::erase_if(tensors, [](const TensorView& t) { return IsGuess(t.name); });
+void Checkpointer::Start(Writer& writer, v1::Progress progress, CheckpointKind kind) {
+  std::vector<TensorView> tensors = state_();
+  if (kind == CheckpointKind::kBest) DropSpeculation(progress, tensors);
   absl::Status status = metrics_.Flush();
   if (status.ok()) status = writer.copy.Take(tensors);
   Report(status, progress.step());

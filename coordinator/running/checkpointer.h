@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <future>
 #include <memory>
 #include <vector>
@@ -17,14 +18,17 @@ namespace mlctl {
 // cannot be written is logged, and training goes on. Not thread-safe.
 class Checkpointer {
  public:
-  // `state` views the live tensors. They and `metrics` must outlive the checkpointer.
-  Checkpointer(v1::CheckpointSpec spec, int64_t steps_per_epoch, JobFolder folder, std::vector<TensorView> state,
-               MetricsLog& metrics, JobLog log, int64_t step);
+  // Views the live tensors as they are now.
+  using State = std::function<std::vector<TensorView>()>;
 
-  // Call it at each round's boundary. `wanted` asks for a checkpoint whether or not one is due.
+  // The tensors and `metrics` must outlive the checkpointer.
+  Checkpointer(v1::CheckpointSpec spec, int64_t steps_per_epoch, JobFolder folder, State state, MetricsLog& metrics,
+               JobLog log, int64_t step);
+
+  // Call it after each step that is committed. `wanted` asks for a checkpoint whether or not one is due.
   void SaveIfDue(const v1::Progress& progress, bool wanted);
 
-  // Saves the state as the best so far. That may be inside a round.
+  // Saves the state as the best so far, without the guesses.
   void SaveBest(const v1::Progress& progress);
 
   // Returns once this step is on disk. `best` says that it is also the best so far.
@@ -43,14 +47,14 @@ class Checkpointer {
   };
 
   CheckpointKind KindAt(int64_t step) const;
-  void Start(Writer& writer, const v1::Progress& progress, CheckpointKind kind);
+  void Start(Writer& writer, v1::Progress progress, CheckpointKind kind);
   absl::Status Write(const v1::Progress& progress, CheckpointKind kind, std::vector<TensorView> tensors);
   void Saved(int64_t step);
   void Report(const absl::Status& status, int64_t step) const;
 
   const v1::CheckpointSpec spec_;
   const JobFolder folder_;
-  const std::vector<TensorView> state_;
+  const State state_;
   MetricsLog& metrics_;
   const JobLog log_;
   Cadence cadence_;

@@ -5,7 +5,6 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "core/os/machine.h"
 
 namespace mlctl {
 namespace {
@@ -13,6 +12,11 @@ namespace {
 // Beyond one for each member, since one fault of a machine can take all its executors at once.
 constexpr size_t kSpareCrashes = 3;
 constexpr absl::Duration kLongestWait = absl::Hours(1);
+// Attempts that an executor holds. One in reserve covers the coordinator's own work on a step, and over a
+// network it takes all its share of a window at once.
+constexpr int kNearDepth = 2;
+constexpr int kFarDepth = 16;
+constexpr double kRoundTripSmoothing = 0.1;
 
 }  // namespace
 
@@ -35,15 +39,16 @@ void Crew::Interrupt() {
 void Crew::Disband() {
   Interrupt();
   members_.clear();
-  outputs_.clear();
+  pending_.clear();
 }
 
 absl::Status Crew::TakeNews(absl::Duration deadline) {
   std::vector<News> batch;
   {
     std::unique_lock lock(mutex_);
-    arrived_.wait_for(lock, absl::ToChronoNanoseconds(std::min(deadline - Uptime(), kLongestWait)),
-                      [&] { return interrupted_ || !inbox_.empty(); });
+    if (const absl::Duration wait = std::min(deadline - Uptime(), kLongestWait); wait > absl::ZeroDuration()) {
+      arrived_.wait_for(lock, absl::ToChronoNanoseconds(wait), [&] { return interrupted_ || !inbox_.empty(); });
+    }
     if (interrupted_) return absl::CancelledError();
     batch.swap(inbox_);
   }
@@ -67,11 +72,11 @@ void Crew::Handle(Received& news) {
   Member& member = found->second;
   if (news.frame.has_ready() && !member.ready) {
     member.ready = true;
-    dispatcher_.Add(news.executor);
-    log_(absl::StrCat(member.executor->name, " joined, over ",
-                      member.executor->link->shares_memory() ? "shared memory" : "the socket"));
-  } else if (news.frame.has_result()) {
-    Accept(member, *news.frame.mutable_result());
+    const bool near = member.executor->link->shares_memory();
+    dispatcher_.Add(news.executor, near ? kNearDepth : kFarDepth);
+    log_(absl::StrCat(member.executor->name, " joined, over ", near ? "shared memory" : "the socket"));
+  } else if (news.frame.has_result() && !member.sent.empty()) {
+    Accept(member, *news.frame.mutable_result(), news.time);
   } else {
     Dismiss(news.executor, news.frame.has_fault() ? news.frame.fault() : "it spoke out of turn");
   }
@@ -82,7 +87,8 @@ bool Crew::Remove(ExecutorId executor) {
   const bool outlived =
       members_.begin()->first != executor || std::ranges::any_of(std::views::values(members_), &Member::ready);
   members_.erase(executor);
-  const bool had_task = dispatcher_.Remove(executor).has_value();
+  absl::erase_if(owners_, [&](const auto& entry) { return entry.second == executor; });
+  const bool had_task = dispatcher_.Remove(executor);
   if (had_task || !outlived) ++suspects_;
   return had_task;
 }
@@ -111,49 +117,70 @@ void Crew::Dismiss(ExecutorId executor, std::string_view cause) {
   Remove(executor);
 }
 
-void Crew::Accept(Member& member, v1::TaskResult& result) {
+void Crew::Accept(Member& member, v1::TaskResult& result, absl::Duration time) {
   const ExecutorId id = member.executor->id;
-  if (const std::optional<int> task = dispatcher_.TaskOf(id);
-      task && result.error().empty() && result.micro_batches_size() != dispatcher_.tasks()[*task].micro_batches) {
+  if (const auto task = dispatcher_.TaskOf(id);
+      task && result.error().empty() && result.micro_batches_size() != task->micro_batches) {
     Dismiss(id, "its answer does not fit its task");
     return;
   }
-  std::shared_ptr<Segment> output = std::exchange(member.writing, nullptr);
-  if (output) member.outputs.push_back(output);
-  const std::optional<int> task = dispatcher_.Answer(id, Uptime());
-  if (!task) return;
+  Sent sent = std::move(member.sent.front());
+  member.sent.pop_front();
+  const std::optional<Dispatcher::Task> task = dispatcher_.Answer(id, time);
+  if (!dispatcher_.busy()) idle_since_ = time;
+  if (!task) {
+    Free(sent.output);
+    return;
+  }
   crashes_ = suspects_ = 0;
   most_members_ = members_.size();
-  results_[*task] = std::move(result);
-  if (output) std::swap(member.outputs[member.outputs_taken++], member.outputs.back());
-  outputs_[*task] = std::move(output);
+  if (sent.time && sent.output) {
+    const absl::Duration whole = time - *sent.time;
+    const absl::Duration overhead = whole - std::clamp(absl::Seconds(result.seconds()), absl::ZeroDuration(), whole);
+    round_trip_ += (overhead - round_trip_) * kRoundTripSmoothing;
+  }
+  pending_.at(task->request).parts[task->first] = {.result = std::move(result), .output = std::move(sent.output)};
 }
 
-absl::Status Crew::Send(const Dispatcher::Attempt& attempt, std::span<const Request> requests, bool validation) {
-  const Dispatcher::Task& planned = dispatcher_.tasks()[attempt.task];
-  const Request& request = requests[planned.step];
+void Crew::Free(const std::shared_ptr<Segment>& output) {
+  const auto owner = output ? owners_.find(output->id()) : owners_.end();
+  if (owner != owners_.end()) members_.at(owner->second).free_outputs.push_back(output);
+}
+
+void Crew::GiveBack(const std::vector<std::shared_ptr<Segment>>& outputs) {
+  for (const auto& output : outputs) Free(output);
+}
+
+absl::Status Crew::Start(const Dispatcher::Attempt& attempt, absl::Duration now) {
+  const RequestId id = attempt.task.request;
+  const Request& request = pending_.at(id).request;
   Member& member = members_.at(attempt.executor);
   Link& link = *member.executor->link;
 
   v1::Frame frame;
   v1::Task& task = *frame.mutable_task();
   task.set_step(request.step);
-  task.set_first_micro_batch(planned.first);
-  task.set_micro_batches(planned.micro_batches);
-  task.set_validation(validation);
+  task.set_first_micro_batch(attempt.task.first);
+  task.set_micro_batches(attempt.task.micro_batches);
+  task.set_validation(request.shape.validation);
   task.set_snapshot(request.snapshot->id());
   link.Share(request.snapshot, /*writable=*/false);
-  if (std::exchange(member.published[request.snapshot->id()], runs_) != runs_) link.Publish(request.snapshot);
-  if (!validation) {
-    if (member.outputs.size() > member.outputs_taken) {
-      member.writing = std::move(member.outputs.back());
-      member.outputs.pop_back();
+  if (std::exchange(member.published[request.snapshot->id()], id) != id) link.Publish(request.snapshot);
+  Sent sent{.output = nullptr, .time = member.sent.empty() ? std::optional(now) : std::nullopt};
+  if (!task.validation()) {
+    if (member.free_outputs.empty()) {
+      ASSIGN_OR_RETURN(sent.output, Segment::Create(request.snapshot->size()));
+      owners_[sent.output->id()] = attempt.executor;
+      link.Share(sent.output, /*writable=*/true);
     } else {
-      ASSIGN_OR_RETURN(member.writing, Segment::Create(request.snapshot->size()));
-      link.Share(member.writing, /*writable=*/true);
+      sent.output = std::move(member.free_outputs.back());
+      member.free_outputs.pop_back();
     }
-    task.set_output(member.writing->id());
+    task.set_output(sent.output->id());
   }
+  member.sent.push_back(std::move(sent));
+  if (idle_since_) serial_ += now - *idle_since_;
+  idle_since_.reset();
   link.Send(std::move(frame));
   return absl::OkStatus();
 }
@@ -165,38 +192,51 @@ absl::Status Crew::AwaitExecutor() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<Crew::Answer>> Crew::Run(std::span<const Request> requests, bool validation) {
-  ++runs_;
-  step_ = requests[0].step;
-  std::vector<int> micro_batches;
-  micro_batches.reserve(requests.size());
-  for (const Request& request : requests) micro_batches.push_back(request.micro_batches);
-  dispatcher_.Begin(micro_batches, validation);
-  results_.assign(dispatcher_.tasks().size(), {});
-  outputs_.assign(dispatcher_.tasks().size(), nullptr);
-  if (!validation) {
-    for (Member& member : std::views::values(members_)) member.outputs_taken = 0;
-  }
-
-  while (!dispatcher_.done()) {
-    const absl::Duration now = Uptime();
-    for (const ExecutorId hung : dispatcher_.Hung(now))
-      Dismiss(hung, "it has not answered for far longer than it usually takes");
-    for (const Dispatcher::Attempt& attempt : dispatcher_.Dispatch(now))
-      RETURN_IF_ERROR(Send(attempt, requests, validation));
-    RETURN_IF_ERROR(TakeNews(dispatcher_.NextDeadline()));
-  }
-  return Gather(requests.size());
+Crew::RequestId Crew::Ask(Request request) {
+  const RequestId id = ++last_request_;
+  const size_t tasks = dispatcher_.Ask(id, request.shape, Uptime());
+  pending_.emplace(id, Pending{.request = std::move(request), .tasks = tasks});
+  return id;
 }
 
-std::vector<Crew::Answer> Crew::Gather(size_t steps) {
-  std::vector<Answer> answers(steps);
-  for (size_t task = 0; task < results_.size(); ++task) {
-    Answer& answer = answers[dispatcher_.tasks()[task].step];
-    if (outputs_[task]) answer.outputs.push_back(std::move(outputs_[task]));
-    if (answer.result.error().empty()) answer.result.MergeFrom(results_[task]);
+void Crew::Drop(RequestId id) {
+  dispatcher_.Drop(id);
+  for (const Part& part : std::views::values(pending_.at(id).parts)) Free(part.output);
+  pending_.erase(id);
+}
+
+absl::Status Crew::Dispatch() {
+  const absl::Duration now = Uptime();
+  for (const ExecutorId hung : dispatcher_.Hung(now)) {
+    Dismiss(hung, "it has not answered for far longer than it usually takes");
   }
-  return answers;
+  for (const Dispatcher::Attempt& attempt : dispatcher_.Dispatch(now)) RETURN_IF_ERROR(Start(attempt, now));
+  return absl::OkStatus();
+}
+
+absl::Status Crew::Send() {
+  RETURN_IF_ERROR(TakeNews(absl::ZeroDuration()));
+  return Dispatch();
+}
+
+absl::StatusOr<Crew::Answer> Crew::Take(RequestId id) {
+  Pending& pending = pending_.at(id);
+  step_ = pending.request.step;
+  RETURN_IF_ERROR(Send());
+  while (pending.parts.size() < pending.tasks) {
+    RETURN_IF_ERROR(TakeNews(dispatcher_.NextDeadline()));
+    RETURN_IF_ERROR(Dispatch());
+  }
+  Answer answer;
+  double seconds = 0;
+  for (Part& part : std::views::values(pending.parts)) {
+    if (part.output) answer.outputs.push_back(std::move(part.output));
+    if (answer.result.error().empty()) answer.result.MergeFrom(part.result);
+    seconds += part.result.seconds();
+  }
+  answer.result.set_seconds(seconds);
+  pending_.erase(id);
+  return answer;
 }
 
 }  // namespace mlctl

@@ -1,12 +1,12 @@
-// The executors of one job, behind a call that takes steps and returns their gradients.
+// The executors of one job, behind calls that ask for steps and take their gradients.
 #pragma once
 
 #include <condition_variable>
+#include <deque>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <set>
-#include <span>
 #include <string>
 #include <variant>
 #include <vector>
@@ -15,11 +15,12 @@
 #include "coordinator/planning/dispatcher.h"
 #include "coordinator/running/executor.h"
 #include "coordinator/storage/job_folder.h"
+#include "core/os/machine.h"
 
 namespace mlctl {
 
 // Carries out the dispatcher's decisions over the executors' links. Executors come, go and die without
-// the caller of `Run` hearing of it. Any thread may post news or interrupt; one thread runs.
+// the asker hearing of it. Any thread may post news or interrupt; one thread calls the rest.
 class Crew {
  public:
   struct Joined {
@@ -28,6 +29,7 @@ class Crew {
   struct Received {
     ExecutorId executor;
     v1::Frame frame;
+    absl::Duration time = Uptime();
   };
   struct Lost {
     ExecutorId executor;
@@ -38,16 +40,19 @@ class Crew {
   };
   using News = std::variant<Joined, Received, Lost, Crashed>;
 
+  using RequestId = Dispatcher::RequestId;
+
   struct Request {
     int64_t step;
-    int micro_batches;
+    Dispatcher::Request shape;
+    // Its bytes must stay as they are until the answer is taken or dropped.
     std::shared_ptr<Segment> snapshot;
   };
 
   struct Answer {
-    // A gradient for each task, in order. They last until the next round of training.
+    // A gradient for each task, in order. They last until they are given back.
     std::vector<std::shared_ptr<Segment>> outputs;
-    // Every micro-batch's scalars in order, or the first error.
+    // Every micro-batch's scalars in order, or the first error. Its seconds are those of all the tasks.
     v1::TaskResult result;
   };
 
@@ -55,29 +60,60 @@ class Crew {
 
   void Post(News news);
 
-  // Makes `Run` fail with kCancelled, now and from now on.
+  // Makes every call that can fail do so with kCancelled, now and from now on.
   void Interrupt();
 
   // Returns once an executor can take a task.
   absl::Status AwaitExecutor();
 
-  // Returns once every task is answered. Fails if executors keep dying and no task gets done.
-  absl::StatusOr<std::vector<Answer>> Run(std::span<const Request> requests, bool validation);
+  // Nothing is sent before the next `Send` or `Take`.
+  RequestId Ask(Request request);
+  void Drop(RequestId id);
+
+  // Sends what the executors have room for, and does not wait.
+  absl::Status Send();
+
+  // Returns once all the request's tasks are answered. Fails if executors keep dying and no task gets done.
+  absl::StatusOr<Answer> Take(RequestId id);
+  void GiveBack(const std::vector<std::shared_ptr<Segment>>& outputs);
+
+  int executors() const { return dispatcher_.executors(); }
+  // What a task takes beyond its executor's own work, smoothed.
+  absl::Duration round_trip() const { return round_trip_; }
+  // The time with no task out, since the last call.
+  absl::Duration TakeSerialTime() { return std::exchange(serial_, {}); }
 
   // Lets go of the links and their memory.
   void Disband();
 
  private:
+  // A task that a member has not answered yet. Nobody else has its buffer until it does, however late.
+  struct Sent {
+    std::shared_ptr<Segment> output;
+    // Absent where it went out behind another.
+    std::optional<absl::Duration> time;
+  };
+
   struct Member {
     std::shared_ptr<const Executor> executor;
     bool ready = false;
-    // The member's own gradient buffers. The first `outputs_taken` hold answers of this round.
-    std::vector<std::shared_ptr<Segment>> outputs = {};
-    size_t outputs_taken = 0;
-    // The buffer of its attempt. Nobody else has it until the member answers, however late.
-    std::shared_ptr<Segment> writing = nullptr;
-    // The call of `Run` in which each snapshot was last sent to it.
-    absl::flat_hash_map<int64_t, int64_t> published = {};
+    // Its own gradient buffers that are not in use.
+    std::vector<std::shared_ptr<Segment>> free_outputs = {};
+    std::deque<Sent> sent = {};
+    // The request for which each snapshot was last sent to it.
+    absl::flat_hash_map<int64_t, RequestId> published = {};
+  };
+
+  struct Part {
+    v1::TaskResult result;
+    std::shared_ptr<Segment> output;
+  };
+
+  struct Pending {
+    Request request;
+    size_t tasks;
+    // By first micro-batch.
+    std::map<int, Part> parts = {};
   };
 
   // Waits for news until the deadline, and acts on it.
@@ -86,13 +122,14 @@ class Crew {
   void Handle(Received& news);
   void Handle(Lost& news);
   void Handle(Crashed& news);
-  void Accept(Member& member, v1::TaskResult& result);
+  void Accept(Member& member, v1::TaskResult& result, absl::Duration time);
+  void Free(const std::shared_ptr<Segment>& output);
   // Returns whether it leaves a task undone.
   bool Remove(ExecutorId executor);
   // Stops an executor for a fault, which counts as a crash.
   void Dismiss(ExecutorId executor, std::string_view cause);
-  absl::Status Send(const Dispatcher::Attempt& attempt, std::span<const Request> requests, bool validation);
-  std::vector<Answer> Gather(size_t steps);
+  absl::Status Dispatch();
+  absl::Status Start(const Dispatcher::Attempt& attempt, absl::Duration now);
 
   const v1::JobDefinition job_;
   const JobLog log_;
@@ -104,12 +141,16 @@ class Crew {
 
   Dispatcher dispatcher_;
   std::map<ExecutorId, Member> members_;
-  int64_t runs_ = 0;
-  // The first step of the call of `Run`, for the log.
+  // The member of each gradient buffer, by the segment's id.
+  absl::flat_hash_map<int64_t, ExecutorId> owners_;
+  std::map<RequestId, Pending> pending_;
+  RequestId last_request_ = 0;
+  // The step that was last waited for, for the log.
   int64_t step_ = 0;
-  // By task.
-  std::vector<v1::TaskResult> results_;
-  std::vector<std::shared_ptr<Segment>> outputs_;
+  absl::Duration round_trip_;
+  absl::Duration serial_;
+  // When the last answer came, while no task is out.
+  std::optional<absl::Duration> idle_since_;
   // Since a task was last answered: crashes, departures that the job itself may have caused, and the most
   // members that there were. A worker that cannot load the job while others can is not the job's fault.
   size_t crashes_ = 0;

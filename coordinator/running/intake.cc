@@ -94,12 +94,13 @@ absl::StatusOr<JobRecord> SubmitJob(const v1::SubmitJobRequest& request, const S
     ASSIGN_OR_RETURN(const Checkpoint from, OpenCheckpoint(parent->job.id(), request.from_checkpoint(), state, queue));
     RETURN_IF_ERROR(Fork(state, *parent, from, record)).SetPrepend() << "cannot fork job " << parent->job.id() << ": ";
   }
-  const int64_t first_step = record.job.progress().step();
+
   ASSIGN_OR_RETURN(JobRecord stored, queue.Submit(request.key(), std::move(record), *package));
   if (stored.job.id() != id) return stored;
   std::move(remove_fork).Cancel();
-  if (parent) state.LogOf(id)(absl::StrCat("forked from job ", parent->job.id(), " at step ", first_step));
-  stored.job.mutable_progress()->set_step(first_step);
+  if (parent) {
+    state.LogOf(id)(absl::StrCat("forked from job ", parent->job.id(), " at step ", stored.job.forked_at_step()));
+  }
   return stored;
 }
 

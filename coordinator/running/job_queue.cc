@@ -11,7 +11,7 @@
 #include "core/spec/resolve.h"
 #include "core/spec/scalars.h"
 #include "core/training/batches.h"
-#include "core/training/round_engine.h"
+#include "core/training/window.h"
 
 namespace mlctl {
 namespace {

@@ -28,10 +28,12 @@ void Copy(const std::vector<TensorView>& from, const std::vector<TensorView>& to
 }  // namespace
 
 absl::Status StateCopy::Reserve(const std::vector<TensorView>& live) {
-  if (memory_) return absl::OkStatus();
   int64_t bytes = 0;
   for (const TensorView& tensor : live) bytes += std::ssize(tensor.bytes);
-  ASSIGN_OR_RETURN(memory_, Segment::Create(bytes));
+  if (!memory_ || memory_->size() < bytes) {
+    memory_.reset();
+    ASSIGN_OR_RETURN(memory_, Segment::Create(bytes));
+  }
   tensors_ = live;
   std::string_view rest = memory_->bytes();
   for (TensorView& tensor : tensors_) {
@@ -46,7 +48,5 @@ absl::Status StateCopy::Take(const std::vector<TensorView>& live) {
   Copy(live, tensors_, memory_->size());
   return absl::OkStatus();
 }
-
-void StateCopy::PutBack(const std::vector<TensorView>& live) const { Copy(tensors_, live, memory_->size()); }
 
 }  // namespace mlctl

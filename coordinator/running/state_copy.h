@@ -8,13 +8,11 @@
 
 namespace mlctl {
 
-// A copy of a job's tensors, in memory that is reserved the first time and then used again. It is always
-// given the same tensors. Not thread-safe.
+// A copy of a job's tensors, in memory that is used again for as long as they fit. Not thread-safe.
 class StateCopy {
  public:
   absl::Status Reserve(const std::vector<TensorView>& live);
   absl::Status Take(const std::vector<TensorView>& live);
-  void PutBack(const std::vector<TensorView>& live) const;
 
   const std::vector<TensorView>& tensors() const { return tensors_; }
 

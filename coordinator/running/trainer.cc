@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <optional>
-#include <ranges>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status_macros.h"
@@ -12,8 +11,9 @@
 #include "core/os/machine.h"
 #include "core/spec/resolve.h"
 #include "core/training/batches.h"
-#include "core/training/optimizer_state.h"
 #include "core/training/parameter_server.h"
+#include "core/training/round_engine.h"
+#include "core/training/window.h"
 
 namespace mlctl {
 namespace {
@@ -55,6 +55,7 @@ absl::StatusOr<v1::Progress> Restore(const JobFolder& folder, const JobLog& log,
   if (latest) {
     RETURN_IF_ERROR(server.Restore(latest->file));
     progress = latest->progress;
+    *progress.mutable_speculation() = latest->speculation;
   }
   // The best is written on its own, and a crash may have left it ahead of the latest or behind it.
   progress.clear_best();
@@ -67,13 +68,12 @@ absl::StatusOr<v1::Progress> Restore(const JobFolder& folder, const JobLog& log,
 }  // namespace
 
 int64_t MemoryNeeded(const v1::JobDefinition& job, const Package& package, int slots) {
-  const int64_t window = WindowOf(job.spec(), package.manifest());
-  const int64_t committed = 1 + std::ssize(OptimizerStateNames(job.spec().optimizer()));
-  const int64_t state = committed + (window > 1 ? window : 0);
-  // Validation copies the state for the best checkpoint and, where it falls within a round, to undo that.
-  const int64_t for_validation = job.has_val() ? committed + (window > 1 ? state : 0) : 0;
-  // The state, its copy for a checkpoint, and a round's gradients, of which a slot may take an extra one or two.
-  return Layout(package).snapshot_bytes * ((2 * state) + window + (2 * int64_t{slots}) + for_validation);
+  const int window = WindowOf(job.spec(), package.manifest());
+  const VectorCounts counts(job.spec(), window);
+  // The state and its copy for a checkpoint, a window of gradients, of which a slot may take an extra one or
+  // two, and a copy for the best checkpoint.
+  return Layout(package).snapshot_bytes *
+         ((2 * counts.total()) + window + (2 * int64_t{slots}) + (job.has_val() ? counts.committed() : 0));
 }
 
 // The part of a run that only its own thread touches.
@@ -87,21 +87,28 @@ class Trainer::Loop {
         server_(std::move(server)),
         progress_(std::move(progress)),
         metrics_(std::move(metrics)),
+        speculates_(WindowOf(spec_, model_) > 1),
         engine_(spec_, WindowOf(spec_, model_), Layout(*trainer.package_).trained_elements, progress_),
-        checkpointer_(spec_.checkpoint(), batches_.StepsPerEpoch(), trainer.folder_, server_.State(), metrics_,
-                      trainer.log_, progress_.step()),
+        checkpointer_(
+            spec_.checkpoint(), batches_.StepsPerEpoch(), trainer.folder_,
+            [this] { return server_.State(engine_.places(), engine_.rolling_out()); }, metrics_, trainer.log_,
+            progress_.step()),
         validation_(spec_.validation(), batches_.StepsPerEpoch(), Uptime()) {}
 
   absl::Status Train() {
     trainer_.Publish(progress_);
-    RETURN_IF_ERROR(trainer_.crew_->AwaitExecutor());
+    RETURN_IF_ERROR(MakeGuesses(/*send=*/false));
+    RETURN_IF_ERROR(crew().AwaitExecutor());
     clock_start_ = Uptime() - absl::Seconds(progress_.train_seconds());
     // The last run may have been stopped in the middle of this one.
     if (IsValidated(progress_.step()) && progress_.validation().step() != progress_.step()) RETURN_IF_ERROR(Validate());
-    while (engine_.StepsToPlan() > 0) {
-      RETURN_IF_ERROR(RunRound());
+    while (!engine_.done()) {
+      const int64_t before = progress_.step();
+      RETURN_IF_ERROR(TakeGradient());
+      if (progress_.step() == before) continue;
+      if (IsValidated(progress_.step()) || validation_.DueByClock(Uptime())) RETURN_IF_ERROR(Validate());
       trainer_.Publish(progress_);
-      if (engine_.StepsToPlan() > 0) checkpointer_.SaveIfDue(progress_, trainer_.checkpoint_requested_.exchange(false));
+      if (!engine_.done()) checkpointer_.SaveIfDue(progress_, trainer_.checkpoint_requested_.exchange(false));
       RETURN_IF_ERROR(FlushMetrics(kFlushEvery));
     }
     return absl::OkStatus();
@@ -124,60 +131,88 @@ class Trainer::Loop {
   }
 
  private:
+  struct Asked {
+    // The evaluation's round and step.
+    std::pair<int64_t, int64_t> key;
+    Crew::RequestId request;
+  };
+
   double Seconds() const { return absl::ToDoubleSeconds(Uptime() - clock_start_); }
 
-  absl::Status RunRound() {
-    std::vector<Crew::Request> requests;
-    for (int i = 0; i < engine_.StepsToPlan(); ++i) {
-      const int64_t step = progress_.step() + i;
-      requests.push_back({.step = step, .micro_batches = batches_.MicroBatches(step), .snapshot = server_.guess(i)});
-    }
-    ASSIGN_OR_RETURN(std::vector<Crew::Answer> answers, trainer_.crew_->Run(requests, /*validation=*/false));
-    std::vector<StepOutputs> outputs;
-    std::vector<StepResult> results;
-    for (size_t i = 0; i < answers.size(); ++i) {
-      outputs.push_back(std::move(answers[i].outputs));
-      results.push_back(Combine(answers[i].result, model_.train(), batches_, requests[i].step));
-    }
-    const std::vector<double> squared_norms = server_.Reduce(outputs);
-    for (size_t i = 0; i < results.size(); ++i) results[i].squared_norm = squared_norms[i];
+  Crew& crew() const { return *trainer_.crew_; }
 
-    ASSIGN_OR_RETURN(const std::vector<Update> updates, engine_.Updates(results));
-    // A round happens whole or not at all, and a validation within it may be cut short.
-    std::optional<v1::Progress> start;
-    if (std::ranges::any_of(updates | std::views::drop(1), [&](const Update& u) { return IsValidated(u.step); })) {
-      RETURN_IF_ERROR(undo_.Take(server_.State()));
-      start = progress_;
+  // Asks the crew for what the engine has come to want, and drops what it no longer does.
+  void Ask() {
+    std::deque<Asked> wanted;
+    for (const Evaluation& evaluation : engine_.Evaluations()) {
+      const std::pair key(evaluation.round, evaluation.step);
+      for (; !asked_.empty() && asked_.front().key < key; asked_.pop_front()) crew().Drop(asked_.front().request);
+      if (!asked_.empty() && asked_.front().key == key) {
+        wanted.push_back(asked_.front());
+        asked_.pop_front();
+        continue;
+      }
+      const Dispatcher::Request shape{.micro_batches = batches_.MicroBatches(evaluation.step),
+                                      .window = evaluation.window};
+      wanted.push_back(
+          {.key = key,
+           .request =
+               crew().Ask({.step = evaluation.step, .shape = shape, .snapshot = server_.snapshot(evaluation.place)})});
     }
-    const int accepted =
-        engine_.Decide(engine_.needs_rollout() ? server_.RollOut(outputs, updates) : std::vector<double>());
-    if (engine_.needs_rollout()) server_.ShiftGuesses(accepted, static_cast<int>(updates.size()));
-    absl::Status status = Commit(outputs, std::span(updates).first(accepted), results);
-    if (!status.ok() && start) {
-      undo_.PutBack(server_.State());
-      progress_ = *start;
-    }
-    return status;
+    for (const Asked& unwanted : std::exchange(asked_, std::move(wanted))) crew().Drop(unwanted.request);
   }
 
-  // Pauses at the steps that are validated.
-  absl::Status Commit(std::span<const StepOutputs> outputs, std::span<const Update> updates,
-                      std::span<const StepResult> results) {
-    size_t done = 0;
-    for (size_t end = 1; end <= updates.size(); ++end) {
-      const int64_t step = updates[end - 1].step + 1;
-      const bool last = end == updates.size();
-      const bool validate = IsValidated(step) || (last && validation_.DueByClock(Uptime()));
-      if (!validate && !last) continue;
-      server_.Commit(outputs.subspan(done, end - done), updates.subspan(done, end - done));
-      progress_.set_train_seconds(Seconds());
-      for (; done < end; ++done) metrics_.AddStep(progress_.train_seconds(), updates[done], results[done]);
-      progress_.set_step(step);
-      progress_.set_loss(results[end - 1].loss);
-      progress_.set_metrics_bytes(metrics_.bytes());
-      if (validate) RETURN_IF_ERROR(Validate());
+  // Each goes out as soon as it is made. All are made even if that fails, since a checkpoint needs them.
+  absl::Status MakeGuesses(bool send) {
+    absl::Status status;
+    while (true) {
+      if (send && status.ok()) {
+        Ask();
+        status = crew().Send();
+      }
+      const std::optional<Coast> coast = engine_.NextCoast();
+      if (!coast) return status;
+      server_.MakeGuess(*coast);
     }
-    return absl::OkStatus();
+  }
+
+  absl::Status TakeGradient() {
+    if (asked_.empty()) Ask();
+    const auto [key, request] = asked_.front();
+    ASSIGN_OR_RETURN(const Crew::Answer answer, crew().Take(request));
+    asked_.pop_front();
+    StepResult result = Combine(answer.result, model_.train(), batches_, key.second);
+    result.squared_norm = server_.Reduce(answer.outputs);
+    ASSIGN_OR_RETURN(const std::optional<Move> move, engine_.Plan(result));
+    if (move) {
+      engine_.Observe(*move, server_.Advance(*move, *answer.outputs[0]));
+      if (move->commit) Record(move->update, result, answer.result.seconds());
+    }
+    crew().GiveBack(answer.outputs);
+    // A validation that is due goes out first.
+    return MakeGuesses(/*send=*/speculates_ || !IsValidated(progress_.step()));
+  }
+
+  void Record(const Update& update, const StepResult& result, double work_seconds) {
+    const double seconds = Seconds();
+    if (speculates_) {
+      const double spent = seconds - progress_.train_seconds() - std::exchange(validation_seconds_, 0);
+      progress_.set_seconds_saved(progress_.seconds_saved() + DataParallelSeconds(update.step, work_seconds) - spent);
+    }
+    progress_.set_train_seconds(seconds);
+    progress_.set_serial_seconds(progress_.serial_seconds() + absl::ToDoubleSeconds(crew().TakeSerialTime()));
+    metrics_.AddStep(seconds, speculates_ ? std::optional(progress_.rounds() - 1) : std::nullopt, update, result);
+    progress_.set_loss(result.loss);
+    progress_.set_metrics_bytes(metrics_.bytes());
+  }
+
+  // For a step on the same slots, were its work to divide evenly among as many as its batch allows.
+  double DataParallelSeconds(int64_t step, double work_seconds) const {
+    const int most_parts = model_.no_split_reason().empty()
+                               ? spec_.global_batch_size() / std::max<int>(1, model_.train().min_rows())
+                               : batches_.MicroBatches(step);
+    return (work_seconds / std::max(1, std::min(crew().executors(), most_parts))) +
+           absl::ToDoubleSeconds(crew().round_trip());
   }
 
   // Whether the job validates once this many steps are committed.
@@ -192,10 +227,12 @@ class Trainer::Loop {
     RETURN_IF_ERROR(FlushMetrics(absl::ZeroDuration()));
     const int64_t step = progress_.step();
     const Batches batches = Batches::Validation(spec_, RowsOf(trainer_.job_.val()));
-    const Crew::Request request{
-        .step = step, .micro_batches = batches.MicroBatches(step), .snapshot = server_.guess(0)};
-    ASSIGN_OR_RETURN(const auto answers, trainer_.crew_->Run({&request, 1}, /*validation=*/true));
-    const StepResult result = Combine(answers[0].result, model_.eval(), batches, step);
+    const double start = Seconds();
+    const Dispatcher::Request shape{.micro_batches = batches.MicroBatches(step), .validation = true};
+    ASSIGN_OR_RETURN(const Crew::Answer answer,
+                     crew().Take(crew().Ask({.step = step, .shape = shape, .snapshot = server_.snapshot(0)})));
+    validation_seconds_ += Seconds() - start;
+    const StepResult result = Combine(answer.result, model_.eval(), batches, step);
     if (!result.error.empty()) {
       return absl::InvalidArgumentError(absl::StrCat("validation at step ", step, ": ", result.error));
     }
@@ -240,13 +277,17 @@ class Trainer::Loop {
   ParameterServer server_;
   v1::Progress progress_;
   MetricsLog metrics_;
+  const bool speculates_;
   RoundEngine engine_;
   Checkpointer checkpointer_;
   Cadence validation_;
-  StateCopy undo_;
+  // In the order of the engine's evaluations.
+  std::deque<Asked> asked_;
   // When training would have started, had it never been interrupted.
   absl::Duration clock_start_;
   absl::Duration flushed_;
+  // Since the last step was committed.
+  double validation_seconds_ = 0;
   bool last_is_best_ = false;
 };
 
@@ -264,7 +305,7 @@ absl::Status Trainer::Run() try {
   const v1::JobSpec& spec = job_.spec();
   const int shards = static_cast<int>(std::clamp<int64_t>(Layout(*package_).tiles / kTilesPerShard, 1, UsableCores()));
   ASSIGN_OR_RETURN(ParameterServer server,
-                   ParameterServer::Create(package_, spec.optimizer(), WindowOf(spec, package_->manifest()), shards));
+                   ParameterServer::Create(package_, spec, WindowOf(spec, package_->manifest()), shards));
   ASSIGN_OR_RETURN(v1::Progress progress, Restore(folder_, log_, server));
   ASSIGN_OR_RETURN(MetricsLog metrics,
                    MetricsLog::Open(folder_.metrics(), progress.metrics_bytes(), package_->manifest().train()));
@@ -292,6 +333,7 @@ void Trainer::Publish(const v1::Progress& progress) {
   const absl::MutexLock lock(mutex_);
   const bool advanced = progress.step() > progress_.step();
   progress_ = progress;
+  progress_.clear_speculation();
   if (advanced) {
     if (!samples_.empty()) {
       steps_per_second_ = static_cast<double>(progress.step() - samples_.front().step) /

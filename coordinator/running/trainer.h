@@ -34,7 +34,7 @@ class Trainer {
   // Sets the job's progress and rate.
   void Describe(v1::Job& job) const;
 
-  // Asks for a checkpoint at the next round's boundary, and returns the steps committed by now.
+  // Asks for a checkpoint after the next step, and returns the steps committed by now.
   int64_t RequestCheckpoint();
 
  private:

@@ -3,7 +3,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "core/training/optimizer_state.h"
-#include "core/training/round_engine.h"
+#include "google/protobuf/util/message_differencer.h"
 
 namespace mlctl {
 namespace {
@@ -28,6 +28,17 @@ absl::Status CheckSameTensors(const Package& parent, const Package& child) {
   return absl::OkStatus();
 }
 
+// Whether the parent's guesses, and a gradient that it refused, mean the same to the child.
+bool SpeculatesAlike(const v1::JobDefinition& parent, const v1::JobDefinition& child) {
+  using google::protobuf::util::MessageDifferencer;
+  const v1::JobSpec& ours = child.spec();
+  const v1::JobSpec& theirs = parent.spec();
+  return MessageDifferencer::Equals(ours.strategy(), theirs.strategy()) && child.package() == parent.package() &&
+         MessageDifferencer::Equals(child.train(), parent.train()) && ours.seed() == theirs.seed() &&
+         ours.global_batch_size() == theirs.global_batch_size() && ours.data().shuffle() == theirs.data().shuffle() &&
+         ours.data().drop_last() == theirs.data().drop_last();
+}
+
 }  // namespace
 
 absl::Status Fork(const StateFolder& state, const JobRecord& parent, const Checkpoint& from, JobRecord& child) {
@@ -44,24 +55,12 @@ absl::Status Fork(const StateFolder& state, const JobRecord& parent, const Check
                                                    spec.steps(), "; give more with --set steps=…"));
   }
   progress.clear_best();
-  if (spec.strategy().SerializeAsString() != parent.definition.spec().strategy().SerializeAsString()) {
-    progress.set_threshold(spec.strategy().threshold());
-  }
-
+  *progress.mutable_speculation() = from.speculation;
   std::vector<TensorView> tensors;
-  for (const auto& [name, tensor] : from.file.tensors()) {
-    if (!IsGuess(name)) tensors.push_back(tensor);
-  }
-  // Guesses that the parent lacks start as the committed weights.
-  const int window = WindowOf(spec, package->manifest());
-  for (const v1::ModelTensor& entry : package->manifest().tensors()) {
-    if (window == 1 || entry.role() != v1::ROLE_TRAINED) continue;
-    ASSIGN_OR_RETURN(TensorView guess, from.file.Find(CheckpointName(kModelSection, entry.name())));
-    for (int i = 1; i <= window; ++i) {
-      const std::string name = CheckpointName(GuessSection(i), entry.name());
-      guess = from.file.Find(name).value_or(guess);
-      tensors.emplace_back(guess).name = name;
-    }
+  for (const auto& [name, tensor] : from.file.tensors()) tensors.push_back(tensor);
+  if (!SpeculatesAlike(parent.definition, child.definition)) {
+    DropSpeculation(progress, tensors);
+    progress.set_threshold(spec.strategy().threshold());
   }
 
   const JobFolder folder = state.FolderOf(child.job.id());
@@ -74,6 +73,8 @@ absl::Status Fork(const StateFolder& state, const JobRecord& parent, const Check
   RETURN_IF_ERROR(metrics.Commit());
   progress.set_metrics_bytes(copied);
   *child.job.mutable_progress() = progress;
+  child.job.mutable_progress()->clear_speculation();
+  child.job.set_forked_at_step(progress.step());
   return WriteCheckpoint(folder.checkpoint(progress.step(), CheckpointKind::kPeriodic), progress, std::move(tensors));
 }
 

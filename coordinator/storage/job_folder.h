@@ -16,7 +16,7 @@ namespace mlctl {
 // Adds a line to a job's log. Thread-safe.
 using JobLog = std::function<void(const std::string&)>;
 
-// The best checkpoint may fall inside a round, so it has no guesses and a job never goes on from it.
+// The best checkpoint has no guesses, so a job never goes on from it.
 enum class CheckpointKind : uint8_t { kPeriodic, kMilestone, kBest };
 
 // Holds only a path, so any thread may use it.

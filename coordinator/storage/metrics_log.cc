@@ -39,8 +39,9 @@ absl::StatusOr<MetricsLog> MetricsLog::Open(const Path& path, int64_t bytes, con
   return log;
 }
 
-void MetricsLog::AddStep(double seconds, const Update& update, const StepResult& result) {
+void MetricsLog::AddStep(double seconds, std::optional<int64_t> round, const Update& update, const StepResult& result) {
   Start(waiting_, update.step, seconds);
+  if (round) std::format_to(std::back_inserter(waiting_), R"(,"round":{})", *round);
   Append(waiting_, R"("loss")", result.loss);
   Append(waiting_, R"("lr")", update.lr);
   Append(waiting_, R"("grad_norm")", update.gradient_norm);

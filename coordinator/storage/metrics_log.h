@@ -1,13 +1,14 @@
 // Writes a job's metrics.jsonl.
 #pragma once
 
-#include <span>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "core/os/file.h"
-#include "core/training/round_engine.h"
+#include "core/training/step.h"
+#include "mlctl/v1/job.pb.h"
 
 namespace mlctl {
 
@@ -18,7 +19,8 @@ class MetricsLog {
   // Drops what follows the first `bytes`: the steps that will now be taken again.
   static absl::StatusOr<MetricsLog> Open(const Path& path, int64_t bytes, const v1::Graph& train);
 
-  void AddStep(double seconds, const Update& update, const StepResult& result);
+  // Only a speculative job has a `round` that is not its step.
+  void AddStep(double seconds, std::optional<int64_t> round, const Update& update, const StepResult& result);
   void AddValidation(double seconds, const v1::Validation& validation);
 
   // Of the file and of the lines that wait.

@@ -4,6 +4,7 @@
 
 #include "absl/status/status_macros.h"
 #include "core/spec/yaml_writer.h"
+#include "core/training/report.h"
 
 namespace mlctl {
 namespace {
@@ -17,6 +18,7 @@ std::string Summary(const v1::Job& job, const v1::Progress& progress) {
       {"steps_per_round", static_cast<double>(progress.step()) / static_cast<double>(progress.rounds())},
       {"gradient_evaluations", progress.gradient_evaluations()},
       {"train_seconds", progress.train_seconds()},
+      {"serial_seconds", progress.serial_seconds()},
       {"loss", progress.loss()},
       {"val_loss", nullptr},
   };
@@ -26,6 +28,7 @@ std::string Summary(const v1::Job& job, const v1::Progress& progress) {
       summary["val_" + metric.name()] = metric.value();
     summary["validated_at_step"] = progress.validation().step();
   }
+  if (const auto report = SpeculationReport::Of(job, progress)) report->AddTo(summary);
   return summary.dump(2) + "\n";
 }
 

@@ -15,6 +15,7 @@ namespace {
 constexpr const char* kFormat = "mlctl.checkpoint";
 constexpr int kVersion = 1;
 constexpr std::string_view kGuessPrefix = "guess";
+constexpr std::string_view kSpeculationPrefix = "speculation_";
 
 // CRC-32C of the progress, then of each tensor's name, dtype, shape and bytes. They come sorted by name.
 template <class Tensors>
@@ -32,18 +33,27 @@ std::string Checksum(std::string_view progress, const Tensors& tensors) {
 std::string CheckpointName(std::string_view section, std::string_view name) { return absl::StrCat(section, "/", name); }
 
 std::string GuessSection(size_t index) { return absl::StrCat(kGuessPrefix, index); }
-bool IsGuess(std::string_view name) { return name.starts_with(kGuessPrefix); }
+std::string SpeculationSection(std::string_view vector) { return absl::StrCat(kSpeculationPrefix, vector); }
+
+void DropSpeculation(v1::Progress& progress, std::vector<TensorView>& tensors) {
+  progress.clear_speculation();
+  std::erase_if(tensors, [](const TensorView& tensor) {
+    return tensor.name.starts_with(kGuessPrefix) || tensor.name.starts_with(kSpeculationPrefix);
+  });
+}
 
 absl::StatusOr<Checkpoint> Checkpoint::Open(const Path& path) {
   absl::StatusOr<SafetensorsFile> file = SafetensorsFile::OpenAs(path, kFormat, kVersion);
   if (absl::IsInvalidArgument(file.status())) return absl::DataLossError(file.status().message());
   RETURN_IF_ERROR(file.status());
-  Checkpoint checkpoint{.file = *std::move(file), .progress = {}};
+  Checkpoint checkpoint{.file = *std::move(file), .progress = {}, .speculation = {}};
   const std::string_view progress = checkpoint.file.metadata("progress");
   if (Checksum(progress, std::views::values(checkpoint.file.tensors())) != checkpoint.file.metadata("checksum")) {
     return absl::DataLossError(absl::StrCat(path.string(), " does not match its checksum"));
   }
   RETURN_IF_ERROR(google::protobuf::json::JsonStringToMessage(progress, &checkpoint.progress));
+  checkpoint.speculation = checkpoint.progress.speculation();
+  checkpoint.progress.clear_speculation();
   return checkpoint;
 }
 
@@ -51,6 +61,7 @@ absl::StatusOr<v1::Progress> Checkpoint::PeekProgress(const Path& path) {
   ASSIGN_OR_RETURN(const SafetensorsFile file, SafetensorsFile::OpenAs(path, kFormat, kVersion));
   v1::Progress progress;
   RETURN_IF_ERROR(google::protobuf::json::JsonStringToMessage(file.metadata("progress"), &progress));
+  progress.clear_speculation();
   return progress;
 }
 

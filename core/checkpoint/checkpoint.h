@@ -1,8 +1,9 @@
-// A job's whole state at a round's boundary, as one safetensors file.
+// A job's whole state between two gradients, as one safetensors file.
 //
 // Tensors are named "SECTION/NAME", where NAME is the package's. The sections are "model" (weights and
-// written buffers), one for each of the optimizer's states ("exp_avg"), and "guess1", "guess2" and so
-// on. The metadata has "format", "version", "progress" (the JSON of a `Progress`) and "checksum".
+// written buffers) and one for each of the optimizer's states ("exp_avg"). Speculation adds "guess1",
+// "guess2" and so on, and its other vectors, whose sections start with "speculation_". The metadata has
+// "format", "version", "progress" (the JSON of a `Progress`) and "checksum".
 #pragma once
 
 #include <string>
@@ -21,7 +22,10 @@ inline constexpr std::string_view kModelSection = "model";
 std::string CheckpointName(std::string_view section, std::string_view name);
 
 std::string GuessSection(size_t index);
-bool IsGuess(std::string_view name);
+std::string SpeculationSection(std::string_view vector);
+
+// Leaves what is committed. A speculative job can start from that, but not with the bits of going on.
+void DropSpeculation(v1::Progress& progress, std::vector<TensorView>& tensors);
 
 struct Checkpoint {
   // Fails with kDataLoss on a file that is not as it was written.
@@ -34,7 +38,9 @@ struct Checkpoint {
   absl::StatusOr<std::vector<TensorView>> StateDict(const Package& package) const;
 
   SafetensorsFile file;
+  // Its `speculation` is moved out, since a job's progress is shown and stored without it.
   v1::Progress progress;
+  v1::Speculation speculation;
 };
 
 absl::Status WriteCheckpoint(const Path& path, const v1::Progress& progress, std::vector<TensorView> tensors);

@@ -24,9 +24,9 @@ absl::Status Sync(const Path& path) {
   return fsync(fd.get()) == 0 ? absl::OkStatus() : FileError("write", path);
 }
 
-absl::Status SyncName(const Path& path) { return Sync(std::filesystem::absolute(path).parent_path()); }
-
 }  // namespace
+
+absl::Status SyncName(const Path& path) { return Sync(std::filesystem::absolute(path).parent_path()); }
 
 Fd::~Fd() {
   if (fd_ >= 0) close(fd_);

@@ -93,4 +93,7 @@ absl::Status WriteFile(const Path& path, std::string_view bytes, mode_t mode = 0
 // Syncs `from`, renames it, and syncs the new name.
 absl::Status MoveDurably(const Path& from, const Path& to);
 
+// Makes a new name in its folder survive a power loss.
+absl::Status SyncName(const Path& path);
+
 }  // namespace mlctl

@@ -150,21 +150,31 @@ std::vector<std::pair<std::string, std::string>> Alternatives() {
           {"schedule.final_lr", "schedule.final_lr_ratio"}};
 }
 
-std::vector<std::string> UnreadFields(const v1::JobSpec& spec) {
-  std::vector<std::string> paths;
-  const auto add = [&](std::string_view section, std::initializer_list<std::string_view> names) {
-    for (const std::string_view name : names) paths.push_back(absl::StrCat(section, ".", name));
+std::vector<UnreadField> UnreadFields(const v1::JobSpec& spec) {
+  std::vector<UnreadField> fields;
+  const auto add = [&](const std::string& cause, auto value, std::initializer_list<std::string_view> names) {
+    for (const std::string_view name : names) {
+      fields.push_back(
+          {.path = absl::StrCat(cause.substr(0, cause.find('.') + 1), name), .cause = cause, .value = EnumWord(value)});
+    }
   };
-  if (spec.optimizer().type() == v1::OPTIMIZER_TYPE_SGD) {
-    add("optimizer", {"betas", "eps", "amsgrad"});
+  if (const v1::OptimizerType type = spec.optimizer().type(); type == v1::OPTIMIZER_TYPE_SGD) {
+    add("optimizer.type", type, {"betas", "eps", "amsgrad"});
   } else {
-    add("optimizer", {"momentum", "dampening", "nesterov"});
+    add("optimizer.type", type, {"momentum", "dampening", "nesterov"});
   }
-  if (spec.schedule().type() == v1::SCHEDULE_TYPE_CONSTANT) add("schedule", {"steps", "final_lr", "final_lr_ratio"});
-  if (spec.strategy().type() == v1::STRATEGY_TYPE_DATA_PARALLEL) {
-    add("strategy", {"window", "rule", "threshold", "ema_decay", "aggregate"});
+  if (const v1::ScheduleType type = spec.schedule().type(); type == v1::SCHEDULE_TYPE_CONSTANT) {
+    add("schedule.type", type, {"steps", "final_lr", "final_lr_ratio"});
   }
-  return paths;
+  const v1::StrategySpec& strategy = spec.strategy();
+  if (strategy.type() == v1::STRATEGY_TYPE_DATA_PARALLEL) {
+    add("strategy.type", strategy.type(), {"window", "rule", "tolerance", "threshold", "ema_decay", "aggregate"});
+  } else if (strategy.rule() == v1::RULE_GUARDED) {
+    add("strategy.rule", strategy.rule(), {"threshold", "ema_decay", "aggregate"});
+  } else {
+    add("strategy.rule", strategy.rule(), {"tolerance"});
+  }
+  return fields;
 }
 
 bool HasField(const v1::JobSpec& spec, const std::string& path) {
@@ -197,13 +207,8 @@ Fault CheckSpec(const v1::JobSpec& spec) {
   for (const auto& [one, other] : Alternatives()) {
     if (HasField(spec, one) && HasField(spec, other)) return SpecFault{other, "cannot be given beside " + one};
   }
-  for (const std::string& path : UnreadFields(spec)) {
-    if (!HasField(spec, path)) continue;
-    const std::string section = path.substr(0, path.find('.'));
-    const std::map<std::string, std::string> types = {{"optimizer", EnumWord(spec.optimizer().type())},
-                                                      {"schedule", EnumWord(spec.schedule().type())},
-                                                      {"strategy", EnumWord(spec.strategy().type())}};
-    return SpecFault{path, absl::StrCat("has no meaning where ", section, ".type is ", types.at(section))};
+  for (const auto& [path, cause, value] : UnreadFields(spec)) {
+    if (HasField(spec, path)) return SpecFault{path, absl::StrCat("has no meaning where ", cause, " is ", value)};
   }
   if (Fault fault = CheckModel(spec.model())) return fault;
   if (Fault fault = CheckSource(spec.data().train(), "data.train")) return fault;

@@ -23,8 +23,15 @@ struct SpecFault {
 // The first thing that is missing, out of range or at odds with another.
 std::optional<SpecFault> CheckSpec(const v1::JobSpec& spec);
 
-// The dotted paths of the fields that the chosen optimizer, schedule and strategy do not read.
-std::vector<std::string> UnreadFields(const v1::JobSpec& spec);
+// A field that is not read, because of the value of another. Both are dotted paths.
+struct UnreadField {
+  std::string path;
+  std::string cause;
+  std::string value;
+};
+
+// Those that the chosen optimizer, schedule, strategy and rule do not read.
+std::vector<UnreadField> UnreadFields(const v1::JobSpec& spec);
 
 // Of dotted paths that name fields.
 bool HasField(const v1::JobSpec& spec, const std::string& path);

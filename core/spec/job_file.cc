@@ -23,7 +23,7 @@ absl::Status ApplyOverrides(std::span<const std::string> overrides, v1::JobSpec&
     rule_out(source + ".tensors", source + ".args");
     rule_out(source + ".tensors", source + ".collate");
   }
-  for (const std::string& field : UnreadFields(spec)) rule_out(field.substr(0, field.find('.')) + ".type", field);
+  for (const UnreadField& field : UnreadFields(spec)) rule_out(field.cause, field.path);
   overridden.merge(origins);
   origins = std::move(overridden);
   return absl::OkStatus();

@@ -7,7 +7,7 @@
 #include "core/files/dtype.h"
 #include "core/text/plural.h"
 #include "core/training/batches.h"
-#include "core/training/round_engine.h"
+#include "core/training/window.h"
 
 namespace mlctl {
 namespace {
@@ -68,7 +68,7 @@ int ChooseMicroBatchSize(const v1::JobDefinition& job, const v1::Package& packag
   if (!package.no_split_reason().empty()) return whole;
   const int most = package.train().max_rows() > 0 ? std::min(whole, package.train().max_rows()) : whole;
   const int rows = static_cast<int>(std::min<int64_t>(whole, RowsOf(job.train())));
-  for (int parts = std::clamp(slots / WindowOf(job.spec(), package), 1, rows); parts > 1; --parts) {
+  for (int parts = std::clamp(slots / UsefulWindow(job.spec(), package), 1, rows); parts > 1; --parts) {
     const int size = std::min<int64_t>(most, CeilDiv(rows, parts));
     if (!CheckMicroBatches(job, package, size)) return size;
   }
@@ -100,8 +100,12 @@ void ResolveOptimizer(v1::OptimizerSpec& optimizer) {
 void ResolveStrategy(v1::StrategySpec& strategy) {
   strategy.set_type(strategy.type());
   if (strategy.type() != v1::STRATEGY_TYPE_SPECULATIVE) return;
-  strategy.set_window(strategy.window());
   strategy.set_rule(strategy.rule());
+  if (strategy.rule() == v1::RULE_GUARDED) {
+    strategy.set_tolerance(strategy.tolerance());
+    return;
+  }
+  strategy.set_window(strategy.window());
   strategy.set_threshold(strategy.threshold());
   strategy.set_ema_decay(strategy.ema_decay());
   strategy.set_aggregate(strategy.aggregate());

@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "core/checkpoint/checkpoint.h"
 #include "core/training/aten.h"
+#include "core/training/directions.h"
 #include "core/training/optimizer_state.h"
 #include "core/training/shard.h"
 
@@ -19,9 +20,20 @@ namespace mlctl {
 namespace {
 
 using Segments = std::vector<std::shared_ptr<Segment>>;
+using Sums = Shard::Sums;
+
+// The guarded rule's vectors but for the directions. A checkpoint needs no stride.
+enum GuardVector : uint8_t { kStride, kLastGradient, kRefusedGradient, kShift, kGuardVectors };
+constexpr std::array kGuardNames = {"", "last_gradient", "refused_gradient", "shift"};
+
+// A tile's noise is taken to be at least this part of the mean, since one batch may leave it untouched.
+constexpr double kLeastNoise = 0.2;
 
 // The tiles of one shard.
 struct Range {
+  at::Tensor Of(const at::Tensor& whole, int64_t per_tile) const {
+    return whole.narrow(-1, first * per_tile, tiles * per_tile);
+  }
   at::Tensor Of(const Segment& segment) const {
     return VectorAt(segment.data() + (first * kTileBytes), tiles * kTileElements);
   }
@@ -31,11 +43,8 @@ struct Range {
     for (const auto& segment : segments) views.push_back(Of(*segment));
     return views;
   }
-  std::vector<at::Tensor> OfSums(std::span<const StepOutputs> steps) const {
-    std::vector<at::Tensor> views;
-    views.reserve(steps.size());
-    for (const StepOutputs& outputs : steps) views.push_back(Of(*outputs[0]));
-    return views;
+  Sums Of(const Sums& sums) const {
+    return {.by_tile = Of(sums.by_tile, 1), .products = sums.products.narrow(1, first, tiles)};
   }
 
   int64_t first;
@@ -50,18 +59,51 @@ absl::StatusOr<Segments> CreateSegments(size_t count, int64_t bytes) {
   return segments;
 }
 
-// Adds each row of a matrix of tiles' sums, in double and in the tiles' order.
-std::vector<double> AddTiles(const at::Tensor& sums) {
-  std::vector<double> totals;
-  const int64_t tiles = sums.size(1);
-  for (int64_t row = 0; row < sums.size(0); ++row) {
-    const float* start = sums.const_data_ptr<float>() + (row * tiles);
-    totals.push_back(std::accumulate(start, start + tiles, 0.0));
-  }
+std::span<const float> RowOf(const at::Tensor& sums, int64_t row) {
+  return {sums.const_data_ptr<float>() + (row * sums.stride(0)), static_cast<size_t>(sums.stride(0))};
+}
+
+// In double, and in the tiles' order.
+double AddTiles(const at::Tensor& by_tile, int64_t row) {
+  const std::span<const float> tiles = RowOf(by_tile, row);
+  return std::accumulate(tiles.begin(), tiles.end(), 0.0);
+}
+
+std::array<Along, 2> AddProducts(const Sums& sums, Sums::Products row) {
+  std::array<Along, 2> totals = {};
+  const std::span<const float> tiles = RowOf(sums.products, row);
+  for (size_t i = 0; i < tiles.size(); ++i) totals[i / kDirections % 2][i % kDirections] += tiles[i];
   return totals;
 }
 
+LessonMeasures AddLesson(const Sums& sums) {
+  const double gap = AddTiles(sums.by_tile, Sums::kSquaredGap);
+  const auto [shift, change] = AddProducts(sums, Sums::kOfLesson);
+  LessonMeasures lesson{.shift_times_change = AddTiles(sums.by_tile, Sums::kShiftTimesChange),
+                        .squared_change = AddTiles(sums.by_tile, Sums::kSquaredChange),
+                        .squared_miss = AddTiles(sums.by_tile, Sums::kSquaredMiss),
+                        .squared_noise = gap / 2,
+                        .shift = shift,
+                        .change = change};
+  if (lesson.squared_miss == 0 || gap == 0) return lesson;
+  const std::span<const float> misses = RowOf(sums.by_tile, Sums::kSquaredMiss);
+  const std::span<const float> gaps = RowOf(sums.by_tile, Sums::kSquaredGap);
+  lesson.crowding = 0;
+  for (size_t i = 0; i < misses.size(); ++i) {
+    const double share = misses[i] / lesson.squared_miss;
+    lesson.crowding += share * share / std::lerp(gaps[i] / gap, 1 / static_cast<double>(gaps.size()), kLeastNoise);
+  }
+  return lesson;
+}
+
 }  // namespace
+
+VectorCounts::VectorCounts(const v1::JobSpec& spec, int window)
+    : state(static_cast<int>(OptimizerStateNames(spec.optimizer()).size())), rolled_out(window > 1 ? state : 0) {
+  const bool guarded = window > 1 && spec.strategy().rule() == v1::RULE_GUARDED;
+  places = window > 1 && !guarded ? window + 1 : window;
+  guard = guarded ? kGuardVectors + kDirectionPairs : 0;
+}
 
 struct ParameterServer::Impl {
   explicit Impl(std::shared_ptr<const Package> model) : package(std::move(model)), layout(*package) {}
@@ -78,10 +120,27 @@ struct ParameterServer::Impl {
     for (auto& task : tasks) task.get_future().get();
   }
 
+  void AddShard(const v1::OptimizerSpec& optimizer, const Range& range) {
+    Shard::Vectors vectors;
+    vectors.places = range.Of(places);
+    vectors.state = range.Of(state);
+    vectors.rolled_out = range.Of(rolled_out);
+    if (directions) {
+      vectors.stride = range.Of(*guard[kStride]);
+      vectors.last_gradient = range.Of(*guard[kLastGradient]);
+      vectors.refused_gradient = range.Of(*guard[kRefusedGradient]);
+      vectors.shift = range.Of(*guard[kShift]);
+      const at::Tensor all = VectorAt(directions->data(), directions->size() / int64_t{sizeof(float)});
+      vectors.directions = range.Of(all.view({kDirectionPairs, -1}), kTileElements);
+    }
+    ranges.push_back(range);
+    shards.emplace_back(optimizer, std::move(vectors));
+  }
+
   void FoldBuffers(const Segment& output) const {
     for (const Layout::Entry& entry : layout.buffers) {
       const v1::ModelTensor& buffer = package->manifest().tensors(entry.tensor);
-      const at::Tensor committed = TensorAt(guesses[0]->data() + entry.offset, package->tensor(entry.tensor));
+      const at::Tensor committed = TensorAt(places[0]->data() + entry.offset, package->tensor(entry.tensor));
       const at::Tensor left = TensorAt(output.data() + entry.offset, package->tensor(entry.tensor));
       if (buffer.role() == v1::ROLE_REPLACED) {
         committed.copy_(left);
@@ -91,19 +150,57 @@ struct ParameterServer::Impl {
     }
   }
 
-  // Every guess reads the buffers as they are committed.
-  void SpreadBuffers() const {
-    for (size_t i = 1; i < guesses.size(); ++i) {
-      std::memcpy(guesses[i]->data() + layout.flat_bytes(), guesses[0]->data() + layout.flat_bytes(),
-                  layout.snapshot_bytes - layout.flat_bytes());
+  void CopyBuffers(int from, int to) const {
+    if (from == to) return;
+    std::memcpy(places[to]->data() + layout.flat_bytes(), places[from]->data() + layout.flat_bytes(),
+                layout.snapshot_bytes - layout.flat_bytes());
+  }
+
+  void AddViews(std::string_view section, const char* vector, const std::vector<Layout::Entry>& entries,
+                std::vector<TensorView>& views) const {
+    for (const Layout::Entry& entry : entries) {
+      TensorView& view = views.emplace_back(package->tensor(entry.tensor));
+      view.name = CheckpointName(section, view.name);
+      view.bytes = {vector + entry.offset, view.bytes.size()};
     }
+  }
+
+  std::vector<TensorView> Committed() const {
+    std::vector<TensorView> views;
+    AddViews(kModelSection, places[0]->data(), layout.trained, views);
+    AddViews(kModelSection, places[0]->data(), layout.buffers, views);
+    for (size_t i = 0; i < state.size(); ++i) AddViews(state_names[i], state[i]->data(), layout.trained, views);
+    return views;
+  }
+
+  std::vector<TensorView> Speculative(size_t used_places, bool rolling_out) const {
+    std::vector<TensorView> views;
+    for (size_t i = 1; i < used_places; ++i) {
+      AddViews(GuessSection(i), places[i]->data(), layout.trained, views);
+      AddViews(GuessSection(i), places[i]->data(), layout.buffers, views);
+    }
+    for (size_t i = 0; rolling_out && i < rolled_out.size(); ++i) {
+      AddViews(SpeculationSection(state_names[i]), rolled_out[i]->data(), layout.trained, views);
+    }
+    for (size_t i = kLastGradient; i < guard.size(); ++i) {
+      AddViews(SpeculationSection(kGuardNames[i]), guard[i]->data(), layout.trained, views);
+    }
+    for (int i = 0; directions && i < kDirectionPairs; ++i) {
+      const char* pair = directions->data() + (i * layout.flat_bytes());
+      AddViews(SpeculationSection(absl::StrCat("directions", i)), pair, layout.trained, views);
+    }
+    return views;
   }
 
   std::shared_ptr<const Package> package;
   Layout layout;
-  Segments guesses;
+  Segments places;
   std::vector<std::string> state_names;
   Segments state;
+  Segments rolled_out;
+  Segments guard;
+  std::shared_ptr<Segment> directions;
+  Sums sums;
   std::vector<Range> ranges;
   std::vector<Shard> shards;
   std::unique_ptr<c10::ThreadPool> threads;
@@ -113,87 +210,89 @@ ParameterServer::ParameterServer(std::unique_ptr<Impl> impl) : impl_(std::move(i
 ParameterServer::ParameterServer(ParameterServer&&) noexcept = default;
 ParameterServer::~ParameterServer() = default;
 
-absl::StatusOr<ParameterServer> ParameterServer::Create(std::shared_ptr<const Package> package,
-                                                        const v1::OptimizerSpec& optimizer, int window, int shards) {
+absl::StatusOr<ParameterServer> ParameterServer::Create(std::shared_ptr<const Package> package, const v1::JobSpec& spec,
+                                                        int window, int shards) {
   auto impl = std::make_unique<Impl>(std::move(package));
   const Layout& layout = impl->layout;
-  impl->state_names = OptimizerStateNames(optimizer);
-  ASSIGN_OR_RETURN(impl->state, CreateSegments(impl->state_names.size(), layout.flat_bytes()));
-  ASSIGN_OR_RETURN(impl->guesses, CreateSegments(window == 1 ? 1 : window + 1, layout.snapshot_bytes));
-  for (const auto& guess : impl->guesses) {
+  const VectorCounts counts(spec, window);
+  impl->state_names = OptimizerStateNames(spec.optimizer());
+  ASSIGN_OR_RETURN(impl->places, CreateSegments(counts.places, layout.snapshot_bytes));
+  ASSIGN_OR_RETURN(impl->state, CreateSegments(counts.state, layout.flat_bytes()));
+  ASSIGN_OR_RETURN(impl->rolled_out, CreateSegments(counts.rolled_out, layout.flat_bytes()));
+  if (counts.guard > 0) {
+    ASSIGN_OR_RETURN(impl->guard, CreateSegments(kGuardVectors, layout.flat_bytes()));
+    ASSIGN_OR_RETURN(impl->directions, Segment::Create(kDirectionPairs * layout.flat_bytes()));
+  }
+  for (const auto& place : impl->places) {
     for (const auto* entries : {&layout.trained, &layout.buffers}) {
       for (const Layout::Entry& entry : *entries) {
-        std::ranges::copy(impl->package->tensor(entry.tensor).bytes, guess->data() + entry.offset);
+        std::ranges::copy(impl->package->tensor(entry.tensor).bytes, place->data() + entry.offset);
       }
     }
   }
+  impl->sums = {.by_tile = at::empty({Sums::kByTile, layout.tiles}),
+                .products = at::empty({Sums::kProducts, layout.tiles, 2, kDirections})};
   const int64_t count = std::min<int64_t>(shards, layout.tiles);
+  const auto start = [&](int64_t shard) { return shard * layout.tiles / count; };
   for (int64_t i = 0; i < count; ++i) {
-    const int64_t first = i * layout.tiles / count;
-    const Range range{.first = first, .tiles = ((i + 1) * layout.tiles / count) - first};
-    impl->ranges.push_back(range);
-    impl->shards.emplace_back(optimizer, range.Of(impl->guesses), range.Of(impl->state));
+    impl->AddShard(spec.optimizer(), {.first = start(i), .tiles = start(i + 1) - start(i)});
   }
   impl->threads = std::make_unique<c10::ThreadPool>(static_cast<int>(count - 1));
   return ParameterServer(std::move(impl));
 }
 
-const std::shared_ptr<Segment>& ParameterServer::guess(int index) const { return impl_->guesses[index]; }
+const std::shared_ptr<Segment>& ParameterServer::snapshot(int place) const { return impl_->places[place]; }
 
-std::vector<double> ParameterServer::Reduce(std::span<const StepOutputs> steps) {
-  const at::Tensor norms = at::empty({std::ssize(steps), impl_->layout.tiles});
-  impl_->OnEachShard([&](Shard& shard, const Range& range) {
-    for (int64_t i = 0; i < std::ssize(steps); ++i) {
-      shard.Reduce(range.Of(steps[i]), norms[i].narrow(0, range.first, range.tiles));
-    }
-  });
-  return AddTiles(norms);
+double ParameterServer::Reduce(const StepOutputs& outputs) {
+  const at::Tensor norms = impl_->sums.by_tile[0];
+  impl_->OnEachShard([&](Shard& shard, const Range& range) { shard.Reduce(range.Of(outputs), range.Of(norms, 1)); });
+  return AddTiles(impl_->sums.by_tile, 0);
 }
 
-std::vector<double> ParameterServer::RollOut(std::span<const StepOutputs> steps, std::span<const Update> updates) {
-  const at::Tensor distances = at::empty({std::ssize(updates), impl_->layout.tiles});
-  impl_->OnEachShard([&](Shard& shard, const Range& range) {
-    shard.RollOut(range.OfSums(steps), updates, distances.narrow(1, range.first, range.tiles));
-  });
-  return AddTiles(distances);
+Measures ParameterServer::Advance(const Move& move, const Segment& sum) {
+  const Sums& sums = impl_->sums;
+  impl_->OnEachShard([&](Shard& shard, const Range& range) { shard.Advance(move, range.Of(sum), range.Of(sums)); });
+  impl_->CopyBuffers(move.from, move.to);
+  if (move.commit) {
+    std::ranges::rotate(impl_->places, impl_->places.begin() + move.to);
+    impl_->FoldBuffers(sum);
+  }
+  Measures measures;
+  if (move.measure) measures.squared_distance = AddTiles(sums.by_tile, Sums::kSquaredDistance);
+  if (move.project) {
+    const auto [distance, stride] = AddProducts(sums, Sums::kOfStep);
+    if (move.measure) measures.distance = distance;
+    measures.stride = stride;
+  }
+  if (move.lesson) measures.lesson = AddLesson(sums);
+  return measures;
 }
 
-void ParameterServer::Commit(std::span<const StepOutputs> steps, std::span<const Update> updates) {
-  impl_->OnEachShard([&](Shard& shard, const Range& range) { shard.Commit(range.OfSums(steps), updates); });
-  for (const StepOutputs& outputs : steps) impl_->FoldBuffers(*outputs[0]);
-  impl_->SpreadBuffers();
+void ParameterServer::MakeGuess(const Coast& coast) {
+  impl_->OnEachShard([&](Shard& shard, const Range&) { shard.MakeGuess(coast); });
+  impl_->CopyBuffers(coast.from, coast.to);
 }
 
-void ParameterServer::ShiftGuesses(int accepted, int rolled_out) {
-  impl_->OnEachShard([&](Shard& shard, const Range&) { shard.ShiftGuesses(accepted, rolled_out); });
-}
-
-std::vector<TensorView> ParameterServer::State() const {
-  std::vector<TensorView> views;
-  const auto add = [&](std::string_view section, const Segment& segment, const std::vector<Layout::Entry>& entries) {
-    for (const Layout::Entry& entry : entries) {
-      TensorView& view = views.emplace_back(impl_->package->tensor(entry.tensor));
-      view.name = CheckpointName(section, view.name);
-      view.bytes = segment.bytes().substr(entry.offset, view.bytes.size());
-    }
-  };
-  const Layout& layout = impl_->layout;
-  add(kModelSection, *impl_->guesses[0], layout.trained);
-  add(kModelSection, *impl_->guesses[0], layout.buffers);
-  for (size_t i = 0; i < impl_->state.size(); ++i) add(impl_->state_names[i], *impl_->state[i], layout.trained);
-  for (size_t i = 1; i < impl_->guesses.size(); ++i) add(GuessSection(i), *impl_->guesses[i], layout.trained);
+std::vector<TensorView> ParameterServer::State(int places, bool rolling_out) const {
+  std::vector<TensorView> views = impl_->Committed();
+  std::ranges::move(impl_->Speculative(places, rolling_out), std::back_inserter(views));
   return views;
 }
 
 absl::Status ParameterServer::Restore(const SafetensorsFile& checkpoint) {
-  for (const TensorView& view : State()) {
+  const auto load = [&](const TensorView& view) -> absl::Status {
     ASSIGN_OR_RETURN(const TensorView saved, checkpoint.Find(view.name));
     if (saved.dtype != view.dtype || saved.shape != view.shape) {
       return absl::InvalidArgumentError(absl::StrCat("'", view.name, "' has another shape in the checkpoint"));
     }
     std::ranges::copy(saved.bytes, const_cast<char*>(view.bytes.data()));
+    return absl::OkStatus();
+  };
+  for (const TensorView& view : impl_->Committed()) RETURN_IF_ERROR(load(view));
+  for (int to = 1; to < std::ssize(impl_->places); ++to) MakeGuess({.from = 0, .to = to, .strides = 0});
+  for (const TensorView& view : impl_->Speculative(impl_->places.size(), /*rolling_out=*/true)) {
+    if (checkpoint.tensors().contains(view.name)) RETURN_IF_ERROR(load(view));
   }
-  impl_->SpreadBuffers();
   return absl::OkStatus();
 }
 

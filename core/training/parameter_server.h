@@ -8,41 +8,53 @@
 #include "absl/status/statusor.h"
 #include "core/files/package.h"
 #include "core/training/layout.h"
-#include "core/training/round_engine.h"
+#include "core/training/move.h"
 #include "core/transport/segment.h"
+#include "mlctl/v1/spec.pb.h"
 
 namespace mlctl {
 
 // The outputs of one step's tasks, in order. They are subtrees of one width.
 using StepOutputs = std::vector<std::shared_ptr<Segment>>;
 
-// Holds a job's weights, buffers, optimizer state and guesses, and runs each phase of a round on all
-// the shards. The weights lie in the very segments that executors read. Not thread-safe.
+// How many vectors of the model's size a server holds.
+struct VectorCounts {
+  // `window` is the job's `WindowOf`.
+  VectorCounts(const v1::JobSpec& spec, int window);
+
+  int committed() const { return 1 + state; }
+  int total() const { return places + state + rolled_out + guard; }
+
+  int places;
+  int state;
+  int rolled_out;
+  int guard;
+};
+
+// Holds a job's weights, buffers, optimizer state and guesses, and runs each phase of a step on all the
+// shards. The weights lie in the very segments that executors read. Not thread-safe.
 class ParameterServer {
  public:
   // Starts from the package's weights. There are fewer than `shards` only where there are fewer tiles.
-  static absl::StatusOr<ParameterServer> Create(std::shared_ptr<const Package> package,
-                                                const v1::OptimizerSpec& optimizer, int window, int shards);
+  static absl::StatusOr<ParameterServer> Create(std::shared_ptr<const Package> package, const v1::JobSpec& spec,
+                                                int window, int shards);
   ParameterServer(ParameterServer&&) noexcept;
   ~ParameterServer();
 
-  // The snapshot x[index]. That at 0 is the committed one.
-  const std::shared_ptr<Segment>& guess(int index) const;
+  // The weights in a place, with the buffers as they were committed when those were made.
+  const std::shared_ptr<Segment>& snapshot(int place) const;
 
-  // Leaves each step's sum in its first output, and returns the squared norms.
-  std::vector<double> Reduce(std::span<const StepOutputs> steps);
+  // Leaves the step's sum in its first output, and returns the squared norm.
+  double Reduce(const StepOutputs& outputs);
 
-  // For reduced steps. Returns ‖y[i+1] − x[i+1]‖².
-  std::vector<double> RollOut(std::span<const StepOutputs> steps, std::span<const Update> updates);
+  // Takes a reduced step. One that is committed brings its buffers too.
+  Measures Advance(const Move& move, const Segment& sum);
 
-  // Takes reduced steps for good, buffers too. A round may commit its steps a few at a time.
-  void Commit(std::span<const StepOutputs> steps, std::span<const Update> updates);
+  void MakeGuess(const Coast& coast);
 
-  // Ends a round that was rolled out.
-  void ShiftGuesses(int accepted, int rolled_out);
-
-  // All the state, under a checkpoint's names. The views last as long as the server.
-  std::vector<TensorView> State() const;
+  // The state that is in use, under a checkpoint's names. A view's bytes change with the next move.
+  std::vector<TensorView> State(int places, bool rolling_out) const;
+  // Guesses that the checkpoint lacks are the committed weights.
   absl::Status Restore(const SafetensorsFile& checkpoint);
 
  private:

@@ -1,70 +1,74 @@
 // The decisions of a round, for both strategies: data-parallel training is a window of one.
 //
-// With t steps committed, a round takes the gradients of steps t … t+n-1 at the guesses x[0] … x[n-1],
-// where x[0] is the committed weights. Rolling the optimizer out over them gives y[1] … y[n]. The rule
-// accepts k steps by how far each y[i] is from its guess x[i], and y[k] … y[n] are the next guesses.
+// With t steps committed, a round evaluates steps t … t+n-1 at the guesses x[0] … x[n-1], where x[0] is the
+// committed weights. The optimizer takes their gradients in order, as they come, which gives y[1] … y[n].
+// A rule judges gradient i by how far y[i] is from x[i]. Those before the first that it refuses are committed,
+// k in all. The rest are only rolled out, and y[k], y[k+1] … are the next round's guesses. So the next round
+// starts as soon as k is known, and each of its guesses goes out as it is made.
 #pragma once
 
-#include <cstdint>
-#include <span>
-#include <string>
+#include <deque>
+#include <memory>
+#include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "core/training/rule.h"
 #include "mlctl/v1/job.pb.h"
 
 namespace mlctl {
 
-// The most steps of one round.
-int WindowOf(const v1::JobSpec& spec, const v1::Package& package);
-
-// What a step's tasks returned, but for the tensors.
-struct StepResult {
-  // Means over the whole batch.
-  double loss = 0;
-  std::vector<double> metrics = {};
-  double count = 0;
-  // Of Σ count × gradient.
-  double squared_norm = 0;
-  // What the model raised, if it did.
-  std::string error = {};
-};
-
-// What a shard needs to take one optimizer step.
-struct Update {
+// The gradient of a step, at the guess in a place (move.h).
+struct Evaluation {
+  int64_t round;
   int64_t step;
-  double lr;
-  // Turns Σ count × gradient into the mean gradient, clipped.
-  double scale;
-  // Before clipping.
-  double gradient_norm;
+  int place;
+  // The steps of its round.
+  int window;
 };
 
-// Sees scalars only: no tensor, I/O or clock. All its state is in `progress`, which a checkpoint saves.
-// Not thread-safe.
+// Sees scalars only: no tensor, I/O or clock. It takes gradients in one order whenever they arrive, so nothing
+// that it decides depends on timing. Once `NextCoast` has no more, all its state is in `progress`, which a
+// checkpoint saves. Not thread-safe.
 class RoundEngine {
  public:
-  // `spec` is resolved. Both it and `progress` must outlive the engine.
+  // `spec` is resolved, and `window` is its `WindowOf`. Both it and `progress` must outlive the engine.
   RoundEngine(const v1::JobSpec& spec, int window, int64_t trained_elements, v1::Progress& progress);
 
-  // How many steps the next round evaluates. Zero once the job is done.
-  int StepsToPlan() const;
+  bool done() const { return progress_.step() >= spec_.steps(); }
 
-  // The updates to roll out. They end before the first result that is not finite, which at a guess says
-  // nothing of the job. At the committed weights it does, and is the error.
-  absl::StatusOr<std::vector<Update>> Updates(std::span<const StepResult> results) const;
+  // All that can be evaluated now, in the order in which it will be taken. One that is no longer listed is
+  // no longer needed.
+  std::vector<Evaluation> Evaluations() const;
 
-  bool needs_rollout() const { return window_ > 1; }
+  // What to do with the result of the first evaluation. A result that is not finite at a guess says nothing
+  // of the job, and only ends the round. At the committed weights it does, and is the error.
+  absl::StatusOr<std::optional<Move>> Plan(const StepResult& result);
 
-  // Counts the round, and returns how many of its steps to commit. `squared_distances[i]` is
-  // ‖y[i+1] − x[i+1]‖², and there are none with no rollout.
-  int Decide(std::span<const double> squared_distances);
+  // The shards have made the move.
+  void Observe(const Move& move, const Measures& measures);
+
+  // The next guess to make, where a round has ended. It is taken as made.
+  std::optional<Coast> NextCoast();
+
+  // The places that are in use, and whether the rolled-out copy of the optimizer's state is.
+  int places() const;
+  bool rolling_out() const { return round_.rolled_out() > 0; }
 
  private:
+  // The round's gradients that are still to be taken.
+  int Left() const;
+  int UpToTheEnd(int steps, int64_t first) const;
+  void Close();
+  // New guesses coast on from the stride of `last_step`, if that is at hand.
+  void EndRound(std::optional<int64_t> last_step);
+
   const v1::JobSpec& spec_;
-  int window_;
-  int64_t trained_elements_;
   v1::Progress& progress_;
+  v1::Round& round_;
+  // Null with a window of one.
+  std::unique_ptr<Rule> rule_;
+  std::deque<Coast> coasts_;
 };
 
 }  // namespace mlctl

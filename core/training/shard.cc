@@ -4,11 +4,19 @@
 #include <ATen/ops/_fused_adam.h>
 #include <ATen/ops/_fused_adamw.h>
 #include <ATen/ops/_fused_sgd.h>
+#include <ATen/ops/add.h>
+#include <ATen/ops/div.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mul.h>
+#include <ATen/ops/neg.h>
+#include <ATen/ops/rsqrt.h>
 #include <ATen/ops/sub.h>
 #include <ATen/ops/sum.h>
 
+#include <algorithm>
+#include <cmath>
+
+#include "core/training/directions.h"
 #include "core/training/layout.h"
 #include "core/training/tree.h"
 
@@ -21,53 +29,47 @@ constexpr int64_t kBlockTiles = 16;
 
 // Consecutive tiles of the shard.
 struct Shard::Block {
-  at::Tensor Of(const at::Tensor& whole) const { return whole.narrow(0, first * kTileElements, tiles * kTileElements); }
-  at::Tensor Fit(const at::Tensor& scratch) const { return scratch.narrow(0, 0, tiles * kTileElements); }
+  at::Tensor Of(const at::Tensor& whole) const {
+    return whole.narrow(-1, first * kTileElements, tiles * kTileElements);
+  }
+  at::Tensor Fit(const at::Tensor& scratch) const {
+    return tiles == kBlockTiles ? scratch : scratch.narrow(0, 0, tiles * kTileElements);
+  }
 
-  // Writes this block's elements of `sums`, one for each tile. `scratch` may be `values`.
-  void SumSquares(const at::Tensor& values, at::Tensor scratch, const at::Tensor& sums) const {
-    at::mul_out(scratch, values, values);
+  // Writes this block's elements of `sums`: a·b for each tile. `scratch` may be either.
+  void Multiply(const at::Tensor& a, const at::Tensor& b, at::Tensor scratch, const at::Tensor& sums) const {
+    at::mul_out(scratch, a, b);
     at::Tensor own = sums.narrow(0, first, tiles);
     at::sum_out(own, scratch.view({tiles, kTileElements}), 1);
+  }
+
+  // Writes this block's part of `products`.
+  void Project(const at::Tensor& directions, const at::Tensor& a, const at::Tensor& b,
+               const at::Tensor& products) const {
+    ProjectOnDirections(Of(directions), a, b, products.narrow(0, first, tiles));
   }
 
   int64_t first;
   int64_t tiles;
 };
 
-Shard::Shard(v1::OptimizerSpec optimizer, std::vector<at::Tensor> guesses, std::vector<at::Tensor> state)
-    : optimizer_(std::move(optimizer)), guesses_(std::move(guesses)), state_(std::move(state)) {
-  const auto block = [&] { return at::empty({kBlockTiles * kTileElements}, guesses_[0].options()); };
-  scratch_ = block();
-  scratch_weights_ = block();
-  for (size_t i = 0; i < state_.size(); ++i) scratch_state_.push_back(block());
-  step_count_ = at::empty({}, guesses_[0].options());
+Shard::Shard(v1::OptimizerSpec optimizer, Vectors vectors)
+    : optimizer_(std::move(optimizer)), vectors_(std::move(vectors)) {
+  const at::TensorOptions options = vectors_.places[0].options();
+  for (at::Tensor& scratch : scratch_) scratch = at::empty({kBlockTiles * kTileElements}, options);
+  step_count_ = at::empty({}, options);
 }
 
 template <class Work>
 void Shard::ForEachBlock(Work work) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
-  const int64_t tiles = guesses_[0].numel() / kTileElements;
+  const int64_t tiles = vectors_.places[0].numel() / kTileElements;
   for (int64_t first = 0; first < tiles; first += kBlockTiles) {
     work(Block{.first = first, .tiles = std::min(kBlockTiles, tiles - first)});
   }
 }
 
-void Shard::Step(const at::Tensor& weights, at::TensorList state, const at::Tensor& gradient, const Update& update) {
-  at::Tensor scaled = scratch_.narrow(0, 0, gradient.numel());
-  at::mul_out(scaled, gradient, update.scale);
-  const v1::OptimizerSpec& spec = optimizer_;
-  if (spec.type() == v1::OPTIMIZER_TYPE_SGD) {
-    at::_fused_sgd_(weights, scaled, state, spec.weight_decay(), spec.momentum(), update.lr, spec.dampening(),
-                    spec.nesterov(), /*maximize=*/false, /*is_first_step=*/update.step == 0);
-    return;
-  }
-  step_count_.fill_(update.step + 1);
-  const auto adam =
-      spec.type() == v1::OPTIMIZER_TYPE_ADAM ? at::_ops::_fused_adam_::call : at::_ops::_fused_adamw_::call;
-  adam(weights, scaled, state[0], state[1], state.slice(2), step_count_, update.lr, spec.betas(0), spec.betas(1),
-       spec.weight_decay(), spec.eps(), spec.amsgrad(), /*maximize=*/false, std::nullopt, std::nullopt);
-}
+double Shard::VarianceBias(int64_t steps) const { return 1 - std::pow(optimizer_.betas(1), steps); }
 
 void Shard::Reduce(std::span<const at::Tensor> parts, const at::Tensor& squared_norms) {
   const int leaves = static_cast<int>(parts.size());
@@ -75,44 +77,122 @@ void Shard::Reduce(std::span<const at::Tensor> parts, const at::Tensor& squared_
     for (int leaf = 0; leaf < leaves; ++leaf) {
       AddCompletedSums(leaf, leaves, [&](int into, int from) { block.Of(parts[into]).add_(block.Of(parts[from])); });
     }
-    block.SumSquares(block.Of(parts[0]), block.Fit(scratch_), squared_norms);
+    const at::Tensor sum = block.Of(parts[0]);
+    block.Multiply(sum, sum, block.Fit(scratch_[0]), squared_norms);
   });
 }
 
-void Shard::RollOut(std::span<const at::Tensor> gradients, std::span<const Update> updates,
-                    const at::Tensor& squared_distances) {
-  ForEachBlock([&](const Block& block) {
-    const at::Tensor weights = block.Fit(scratch_weights_).copy_(block.Of(guesses_[0]));
-    std::vector<at::Tensor> state;
-    state.reserve(state_.size());
-    for (size_t i = 0; i < state_.size(); ++i) state.push_back(block.Fit(scratch_state_[i]).copy_(block.Of(state_[i])));
-    for (int64_t i = 0; i < std::ssize(updates); ++i) {
-      Step(weights, state, block.Of(gradients[i]), updates[i]);
-      const at::Tensor guess = block.Of(guesses_[i + 1]);
-      at::Tensor difference = block.Fit(scratch_);
-      at::sub_out(difference, weights, guess);
-      block.SumSquares(difference, difference, squared_distances[i]);
-      guess.copy_(weights);
-    }
-  });
+at::Tensor Shard::Compare(const Block& block, const Move& move, const at::Tensor& gradient, const Sums& sums) {
+  at::Tensor change = block.Of(vectors_.refused_gradient);
+  at::Tensor root = block.Fit(scratch_[1]);
+  at::Tensor plain = block.Fit(scratch_[2]);
+  at::Tensor weighed = block.Fit(scratch_[3]);
+  if (weighs()) {
+    // As it would be had it seen both gradients. Else a weight that had none before would swamp the rest.
+    const double bias = VarianceBias(move.update.step + 1);
+    const double share = (1 - optimizer_.betas(1)) / bias / 2;
+    at::mul_out(root, block.Of(vectors_.state.back()), 1 / bias);
+    root.addcmul_(gradient, gradient, share).addcmul_(change, change, share).sqrt_().add_(optimizer_.eps());
+  }
+  const auto weigh = [&](const at::Tensor& vector) { return weighs() ? at::div_out(weighed, vector, root) : vector; };
+  const auto square = [&](const at::Tensor& vector, Sums::ByTile row) {
+    block.Multiply(vector, weigh(vector), weighed, sums.by_tile[row]);
+  };
+  at::sub_out(change, gradient, change);
+  const at::Tensor shift = block.Of(vectors_.shift);
+  block.Project(vectors_.directions, shift, weigh(change), sums.products[Sums::kOfLesson]);
+  block.Multiply(shift, change, plain, sums.by_tile[Sums::kShiftTimesChange]);
+  square(change, Sums::kSquaredChange);
+  AddDirections(block.Of(vectors_.directions), move.lesson->expected, at::neg_out(plain, change));
+  square(plain, Sums::kSquaredMiss);
+  square(at::sub_out(plain, gradient, block.Of(vectors_.last_gradient)), Sums::kSquaredGap);
+  return change;
 }
 
-void Shard::Commit(std::span<const at::Tensor> gradients, std::span<const Update> updates) {
-  ForEachBlock([&](const Block& block) {
-    const at::Tensor weights = block.Of(guesses_[0]);
-    std::vector<at::Tensor> state;
-    state.reserve(state_.size());
-    for (const at::Tensor& whole : state_) state.push_back(block.Of(whole));
-    for (size_t i = 0; i < updates.size(); ++i) Step(weights, state, block.Of(gradients[i]), updates[i]);
-  });
+// The correction is in terms of the directions as they were before the lesson.
+void Shard::Guard(const Block& block, const Move& move, const at::Tensor& gradient, const Sums& sums) {
+  const at::Tensor change = move.lesson ? Compare(block, move, gradient, sums) : at::Tensor();
+  if (move.commit) block.Of(vectors_.last_gradient).copy_(gradient);
+  if (move.refused()) {
+    block.Of(vectors_.refused_gradient).copy_(gradient);
+    at::Tensor shift = block.Of(vectors_.shift);
+    at::sub_out(shift, block.Of(vectors_.places[move.from]), block.Of(vectors_.places[move.to]));
+  }
+  if (move.correction) AddDirections(block.Of(vectors_.directions), *move.correction, gradient);
+  if (move.lesson) SetDirection(block.Of(vectors_.directions), move.lesson->direction, change);
 }
 
-void Shard::ShiftGuesses(int accepted, int rolled_out) {
+// No guess coasts from a committed step that has another after it.
+at::Tensor Shard::Stride(const Block& block, const Move& move) const {
+  return move.commit && move.measure ? block.Fit(scratch_[2]) : block.Of(vectors_.stride);
+}
+
+std::vector<at::Tensor> Shard::Step(const Block& block, const Move& move, const at::Tensor& gradient) {
+  std::vector<at::Tensor> state;
+  state.reserve(vectors_.state.size());
+  for (size_t i = 0; i < vectors_.state.size(); ++i) {
+    state.push_back(block.Of(move.commit ? vectors_.state[i] : vectors_.rolled_out[i]));
+    if (move.refused()) state[i].copy_(block.Of(vectors_.state[i]));
+  }
+  const at::Tensor weights = block.Of(vectors_.places[move.to]);
+  at::Tensor before;
+  if (move.from != move.to) {
+    before = block.Of(vectors_.places[move.from]);
+    weights.copy_(before);
+  } else if (guarded()) {
+    before = block.Fit(scratch_[1]).copy_(weights);
+  }
+
+  const v1::OptimizerSpec& spec = optimizer_;
+  const Update& update = move.update;
+  if (spec.type() == v1::OPTIMIZER_TYPE_SGD) {
+    at::_fused_sgd_(weights, gradient, state, spec.weight_decay(), spec.momentum(), update.lr, spec.dampening(),
+                    spec.nesterov(), /*maximize=*/false, /*is_first_step=*/update.step == 0);
+  } else {
+    const auto adam =
+        spec.type() == v1::OPTIMIZER_TYPE_ADAM ? at::_ops::_fused_adam_::call : at::_ops::_fused_adamw_::call;
+    adam(weights, gradient, state[0], state[1], at::TensorList(state).slice(2), step_count_, update.lr, spec.betas(0),
+         spec.betas(1), spec.weight_decay(), spec.eps(), spec.amsgrad(), /*maximize=*/false, std::nullopt,
+         std::nullopt);
+  }
+  if (guarded()) {
+    at::Tensor stride = Stride(block, move);
+    at::sub_out(stride, weights, before);
+  }
+  return state;
+}
+
+void Shard::Measure(const Block& block, const Move& move, at::TensorList state, const Sums& sums) {
+  at::Tensor distance = block.Fit(scratch_[0]);
+  if (move.measure) at::sub_out(distance, block.Of(vectors_.places[move.to]), block.Of(vectors_.places[move.to + 1]));
+  if (move.project) block.Project(vectors_.directions, distance, Stride(block, move), sums.products[Sums::kOfStep]);
+  if (!move.measure) return;
+  at::Tensor weighed = block.Fit(scratch_[1]);
+  // ATen's own rsqrt is several times as fast as the sqrt that it takes from MKL, on processors other than Intel's.
+  block.Multiply(distance, weighs() ? at::div_out(weighed, distance, at::rsqrt_out(weighed, state.back())) : distance,
+                 weighed, sums.by_tile[Sums::kSquaredDistance]);
+}
+
+void Shard::Advance(const Move& move, const at::Tensor& gradient, const Sums& sums) {
+  step_count_.fill_(move.update.step + 1);
   ForEachBlock([&](const Block& block) {
-    for (int i = 1; i < std::ssize(guesses_); ++i) {
-      if (i != rolled_out) block.Of(guesses_[i]).copy_(block.Of(guesses_[std::min(accepted + i, rolled_out)]));
-    }
+    at::Tensor scaled = block.Fit(scratch_[0]);
+    at::mul_out(scaled, block.Of(gradient), move.update.scale);
+    if (guarded()) Guard(block, move, scaled, sums);
+    Measure(block, move, Step(block, move, scaled), sums);
   });
+  if (move.measure && weighs())
+    sums.by_tile[Sums::kSquaredDistance].div_(std::sqrt(VarianceBias(move.update.step + 1)));
+  if (move.commit) std::ranges::rotate(vectors_.places, vectors_.places.begin() + move.to);
+}
+
+void Shard::MakeGuess(const Coast& coast) {
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
+  if (coast.strides == 0) {
+    vectors_.places[coast.to].copy_(vectors_.places[coast.from]);
+  } else {
+    at::add_out(vectors_.places[coast.to], vectors_.places[coast.from], vectors_.stride, coast.strides);
+  }
 }
 
 }  // namespace mlctl

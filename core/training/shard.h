@@ -6,47 +6,78 @@
 #include <span>
 #include <vector>
 
-#include "core/training/round_engine.h"
+#include "core/training/move.h"
+#include "mlctl/v1/spec.pb.h"
 
 namespace mlctl {
 
-// Does a round's tensor work, in the words of round_engine.h, and does not know where it lives. Every
-// tensor that it is given covers just its own tiles. It goes through them a block at a time, so that
-// all the operations on a block find it in the cache. Not thread-safe; shards are independent.
+// Does a round's tensor work, in the words of move.h, and does not know where it lives. Every tensor that it
+// is given covers just its own tiles. It goes through them a block at a time, so that all the operations on a
+// block find it in the cache. Not thread-safe; shards are independent.
 class Shard {
  public:
-  // `guesses[0]` is the committed weights. A window of one has no other; else there are window + 1.
-  Shard(v1::OptimizerSpec optimizer, std::vector<at::Tensor> guesses, std::vector<at::Tensor> state);
+  struct Vectors {
+    // The weights, by place.
+    std::vector<at::Tensor> places;
+    // The optimizer's state as committed and, with more than one place, as rolled out.
+    std::vector<at::Tensor> state;
+    std::vector<at::Tensor> rolled_out;
+
+    // The rest is the guarded rule's. The directions are as directions.h has them.
+    at::Tensor directions;
+    // The last step that was taken.
+    at::Tensor stride;
+    // For the next lesson: the last gradient that was committed, the one that was refused, and the truth
+    // less that one's guess.
+    at::Tensor last_gradient;
+    at::Tensor refused_gradient;
+    at::Tensor shift;
+  };
+
+  // What `Advance` adds up. It writes the rows that its move calls for, and no others.
+  struct Sums {
+    enum ByTile : uint8_t { kSquaredDistance, kShiftTimesChange, kSquaredChange, kSquaredMiss, kSquaredGap, kByTile };
+    // Of the directions with the distance and the stride, and with the shift and the change.
+    enum Products : uint8_t { kOfStep, kOfLesson, kProducts };
+
+    // [kByTile, tiles]
+    at::Tensor by_tile;
+    // [kProducts, tiles, 2, kDirections]
+    at::Tensor products;
+  };
+
+  Shard(v1::OptimizerSpec optimizer, Vectors vectors);
 
   // Adds the subtrees of one step into the first, and writes the total's squared norm for each tile.
   void Reduce(std::span<const at::Tensor> parts, const at::Tensor& squared_norms);
 
-  // Steps a scratch copy of the state. Writes ‖y[i+1] − x[i+1]‖² for each tile into row i, and leaves
-  // y[i+1] in place of x[i+1].
-  void RollOut(std::span<const at::Tensor> gradients, std::span<const Update> updates,
-               const at::Tensor& squared_distances);
+  void Advance(const Move& move, const at::Tensor& gradient, const Sums& sums);
 
-  // Steps the committed state.
-  void Commit(std::span<const at::Tensor> gradients, std::span<const Update> updates);
-
-  // Makes y[accepted] … y[rolled_out] the guesses, and fills the window with copies of the last.
-  void ShiftGuesses(int accepted, int rolled_out);
+  void MakeGuess(const Coast& coast);
 
  private:
   struct Block;
 
   template <class Work>
   void ForEachBlock(Work work);
-  void Step(const at::Tensor& weights, at::TensorList state, const at::Tensor& gradient, const Update& update);
+  bool guarded() const { return vectors_.directions.defined(); }
+  bool weighs() const { return guarded() && optimizer_.type() != v1::OPTIMIZER_TYPE_SGD; }
+  // What Adam divides its running mean of squares by, after this many steps.
+  double VarianceBias(int64_t steps) const;
+
+  // Returns the change, which is in `refused_gradient`.
+  at::Tensor Compare(const Block& block, const Move& move, const at::Tensor& gradient, const Sums& sums);
+  void Guard(const Block& block, const Move& move, const at::Tensor& gradient, const Sums& sums);
+  at::Tensor Stride(const Block& block, const Move& move) const;
+  // Returns the optimizer's state that it stepped.
+  std::vector<at::Tensor> Step(const Block& block, const Move& move, const at::Tensor& gradient);
+  void Measure(const Block& block, const Move& move, at::TensorList state, const Sums& sums);
 
   v1::OptimizerSpec optimizer_;
-  std::vector<at::Tensor> guesses_;
-  std::vector<at::Tensor> state_;
+  Vectors vectors_;
 
   // A block each.
-  at::Tensor scratch_;
-  at::Tensor scratch_weights_;
-  std::vector<at::Tensor> scratch_state_;
+  std::array<at::Tensor, 4> scratch_;
   at::Tensor step_count_;
 };
 

@@ -56,7 +56,7 @@ class StreamLink final : public Link {
   const size_t chunk_bytes_;
   std::mutex queue_mutex_;
   std::condition_variable queued_;
-  // Short, since an executor has one task at a time.
+  // Short, since an executor holds only so many tasks.
   std::deque<Item> queue_;
   bool closed_ = false;
   std::thread writer_;

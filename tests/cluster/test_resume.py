@@ -92,7 +92,7 @@ def test_a_fork_may_change_the_strategy_and_the_batch_but_not_the_optimizers_sta
 
 def test_a_cancel_during_a_validation_within_a_round_loses_no_validation(service):
     # Every round is accepted whole, and validations take most of the time, so most cancels land in one.
-    strategy = {"type": "speculative", "window": 32, "threshold": 1e9, "ema_decay": 1}
+    strategy = {"type": "speculative", "rule": "adaptive_threshold", "window": 32, "threshold": 1e9, "ema_decay": 1}
     spec = small_job(strategy=strategy, validation={"every_steps": 1})
     job = service.start(spec)
     steps = service.cancel(job) + 40

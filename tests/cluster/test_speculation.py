@@ -4,7 +4,7 @@ import pytest
 
 from training_reference import TOLERANCE, Reference, job, load
 
-EXACT = {"type": "speculative", "window": 4, "threshold": 0, "ema_decay": 1}
+EXACT = {"type": "speculative", "rule": "adaptive_threshold", "window": 4, "threshold": 0, "ema_decay": 1}
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_a_threshold_of_zero_gives_the_bytes_of_data_parallel(training_cluster, 
 
 
 def test_a_nan_at_a_guess_only_cuts_the_round(training_cluster):
-    accept_all = {"type": "speculative", "window": 7, "threshold": 1e30, "ema_decay": 1}
+    accept_all = {"type": "speculative", "rule": "adaptive_threshold", "window": 7, "threshold": 1e30, "ema_decay": 1}
     spec = job("Clock", steps=12, optimizer={"type": "sgd", "lr": 1}, strategy=accept_all)
     result = training_cluster.train(spec)
     assert result.summary["rounds"] == 4

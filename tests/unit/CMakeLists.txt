@@ -11,15 +11,17 @@ add_library(mlctl_thread_tests OBJECT
   planning_test.cc
   simulation_test.cc
   transport_test.cc)
-target_link_libraries(mlctl_thread_tests PUBLIC mlctl_fixtures mlctl_planning GTest::gmock_main)
+target_link_libraries(mlctl_thread_tests PUBLIC mlctl_fixtures mlctl_planning mlctl_rounds GTest::gmock_main)
 add_executable(mlctl-thread-tests EXCLUDE_FROM_ALL)
 target_link_libraries(mlctl-thread-tests PRIVATE mlctl_thread_tests)
 
 add_executable(mlctl-unit-tests
+  curvature_test.cc
   files_test.cc
   graph_test.cc
   parameter_server_test.cc
   parsers_test.cc
+  round_engine_test.cc
   spec_test.cc
   training_test.cc)
 target_link_libraries(mlctl-unit-tests PRIVATE mlctl_thread_tests mlctl_parsers)

@@ -4,127 +4,153 @@
 
 #include <random>
 
+#include "absl/strings/str_cat.h"
 #include "core/checkpoint/checkpoint.h"
+#include "core/training/round_engine.h"
 #include "tests/unit/fixtures.h"
 
 namespace mlctl {
 namespace {
 
-// Some 50 tiles, the last of them part full, so that shards and blocks end in different places.
-constexpr int64_t kWidth = (50 * kTileElements) + 77;
-constexpr int kRounds = 6;
+// Some 20 tiles, the last of them part full, so that shards and blocks end in different places.
+constexpr int64_t kTiles = 21;
+constexpr int64_t kWidth = ((kTiles - 1) * kTileElements) + 77;
+constexpr int kGradients = 60;
+constexpr int kWindow = 4;
 
 constexpr std::array kOptimizers = {
-    "type: OPTIMIZER_TYPE_SGD",
-    "type: OPTIMIZER_TYPE_SGD momentum: 0.9 nesterov: true weight_decay: 0.1",
-    "type: OPTIMIZER_TYPE_ADAM betas: [0.9, 0.999] amsgrad: true weight_decay: 0.1",
-    "type: OPTIMIZER_TYPE_ADAMW betas: [0.9, 0.999] weight_decay: 0.1",
+    "type: OPTIMIZER_TYPE_SGD lr: 0.1",
+    "type: OPTIMIZER_TYPE_SGD lr: 0.05 momentum: 0.9 nesterov: true weight_decay: 0.1",
+    "type: OPTIMIZER_TYPE_ADAM lr: 0.1 betas: [0.9, 0.999] amsgrad: true weight_decay: 0.1",
+    "type: OPTIMIZER_TYPE_ADAMW lr: 0.1 betas: [0.9, 0.999] weight_decay: 0.1",
 };
+constexpr const char* kPlain = "";
+constexpr const char* kGuarded = "type: STRATEGY_TYPE_SPECULATIVE window: 4 tolerance: 0.3";
+constexpr const char* kPublished = "type: STRATEGY_TYPE_SPECULATIVE window: 4 rule: RULE_ADAPTIVE_THRESHOLD";
 
 std::span<float> Floats(const Segment& segment) {
   return {reinterpret_cast<float*>(segment.data()), segment.size() / sizeof(float)};
 }
 
-// Drives a server with gradients that depend on its guesses, and clips them by the norms that it finds.
+// Drives a server and an engine with noisy gradients of a loss that has two sharp directions.
 class Training {
  public:
-  Training(const std::string& optimizer, int window, int shards)
-      : window_(window),
+  Training(const char* optimizer, const std::string& strategy, int shards)
+      : spec_(Parse<v1::JobSpec>(
+            absl::StrCat("steps: 1000 optimizer {clip_norm: 500 ", optimizer, "} strategy {", strategy, "}"))),
+        window_(strategy.empty() ? 1 : kWindow),
         server_(Must(ParameterServer::Create(
-            Must(Package::Open(folder_.Write("package", PackageBytes(QuadraticManifest(kWidth), kWidth)))),
-            Parse<v1::OptimizerSpec>(optimizer), window, shards))) {
+            Must(Package::Open(folder_.Write("package", PackageBytes(QuadraticManifest(kWidth), kWidth)))), spec_,
+            window_, shards))) {
     LeaveThreadsToShards();
   }
 
-  void Round(int accepted) {
-    std::vector<StepOutputs> steps(window_);
-    for (int i = 0; i < window_; ++i) {
-      for (int part = 0; part < 3; ++part) steps[i].push_back(Gradient(*server_.guess(i), step_ + i, part));
+  void Take(int gradients) {
+    RoundEngine engine = Engine();
+    for (int i = 0; i < gradients; ++i) {
+      const Evaluation next = engine.Evaluations()[0];
+      const StepOutputs outputs = {Gradient(next, 0), Gradient(next, 1), Gradient(next, 2)};
+      const Move move = Must(engine.Plan({.count = 3, .squared_norm = server_.Reduce(outputs)})).value_or(Move());
+      engine.Observe(move, server_.Advance(move, *outputs[0]));
+      while (const std::optional<Coast> coast = engine.NextCoast()) server_.MakeGuess(*coast);
+      if (move.correction) ++corrections_;
+      if (!move.commit) ++rolled_out_;
     }
-    std::vector<Update> updates;
-    for (const double squared_norm : server_.Reduce(steps)) {
-      scalars_.push_back(squared_norm);
-      updates.push_back(
-          {.step = step_ + std::ssize(updates), .lr = 0.1, .scale = 9 / std::sqrt(squared_norm), .gradient_norm = 0});
-    }
-    if (window_ > 1) std::ranges::copy(server_.RollOut(steps, updates), std::back_inserter(scalars_));
-    server_.Commit(std::span(steps).first(accepted), std::span(updates).first(accepted));
-    if (window_ > 1) server_.ShiftGuesses(accepted, window_);
-    step_ += accepted;
   }
 
-  void ResumeFrom(const Training& other) {
-    CHECK_OK(WriteCheckpoint(folder_.path() / "checkpoint", {}, other.server_.State()));
-    CHECK_OK(server_.Restore(Must(Checkpoint::Open(folder_.path() / "checkpoint")).file));
-    step_ = other.step_;
+  void ResumeFrom(Training& other) {
+    CHECK_OK(WriteCheckpoint(folder_.path() / "checkpoint", other.progress_, other.State()));
+    const Checkpoint checkpoint = Must(Checkpoint::Open(folder_.path() / "checkpoint"));
+    CHECK_OK(server_.Restore(checkpoint.file));
+    progress_ = checkpoint.progress;
+    *progress_.mutable_speculation() = checkpoint.speculation;
   }
 
-  std::string StateBytes() const { return SafetensorsBytes(server_.State(), {}); }
-  std::string_view Snapshot(int guess) const { return server_.guess(guess)->bytes(); }
-  const std::vector<double>& scalars() const { return scalars_; }
+  std::string AllBytes() { return SafetensorsBytes(State(), {}) + progress_.SerializeAsString(); }
+  const Segment& Committed() const { return *server_.snapshot(0); }
+  int64_t step() const { return progress_.step(); }
+  int corrections() const { return corrections_; }
+  int rolled_out() const { return rolled_out_; }
 
  private:
-  static std::shared_ptr<Segment> Gradient(const Segment& snapshot, int64_t step, int part) {
+  RoundEngine Engine() { return {spec_, window_, kWidth, progress_}; }
+
+  std::vector<TensorView> State() {
+    const RoundEngine engine = Engine();
+    return server_.State(engine.places(), engine.rolling_out());
+  }
+
+  std::shared_ptr<Segment> Gradient(const Evaluation& evaluation, int part) const {
+    const Segment& snapshot = *server_.snapshot(evaluation.place);
     auto output = Must(Segment::Create(snapshot.size()));
-    std::minstd_rand random(1 + (3 * step) + part);
-    for (int64_t i = 0; i < kWidth; ++i) {
-      Floats(*output)[i] = Floats(snapshot)[i] + std::uniform_real_distribution<float>(-1, 1)(random);
-    }
-    Floats(*output)[51 * kTileElements] = static_cast<float>(step);
+    std::minstd_rand random(1 + (3 * evaluation.step) + part);
+    std::uniform_real_distribution<float> noise(-1, 1);
+    random.discard(3);
+    std::array<double, 2> sharp = {noise(random), noise(random)};
+    for (int64_t i = 0; i < kWidth; ++i) sharp[i % 2] += 2.0 * Floats(snapshot)[i] / kWidth;
+    for (int64_t i = 0; i < kWidth; ++i) Floats(*output)[i] = static_cast<float>(sharp[i % 2] + (0.1 * noise(random)));
+    Floats(*output)[kTiles * kTileElements] = static_cast<float>(evaluation.step);
     return output;
   }
 
   TempFolder folder_;
+  v1::JobSpec spec_;
   int window_;
   ParameterServer server_;
-  int64_t step_ = 0;
-  std::vector<double> scalars_;
+  v1::Progress progress_;
+  int corrections_ = 0;
+  int rolled_out_ = 0;
 };
 
 TEST(ParameterServer, OneShardAndThreeGiveTheSameBytes) {
   for (const char* optimizer : kOptimizers) {
-    for (const int window : {1, 3}) {
-      Training one(optimizer, window, 1);
-      Training three(optimizer, window, 3);
-      const std::string start = one.StateBytes();
-      for (int round = 0; round < kRounds; ++round) {
-        one.Round(1 + (round % window));
-        three.Round(1 + (round % window));
-      }
-      EXPECT_FALSE(one.StateBytes() == start);
-      EXPECT_TRUE(one.StateBytes() == three.StateBytes()) << optimizer << " at window " << window;
-      EXPECT_EQ(one.scalars(), three.scalars());
+    for (const char* strategy : {kPlain, kGuarded, kPublished}) {
+      SCOPED_TRACE(absl::StrCat(optimizer, ", ", strategy));
+      Training one(optimizer, strategy, 1);
+      Training three(optimizer, strategy, 3);
+      one.Take(kGradients);
+      three.Take(kGradients);
+      EXPECT_TRUE(one.AllBytes() == three.AllBytes());
+      EXPECT_EQ(one.corrections() > 0, strategy == kGuarded);
+      EXPECT_EQ(one.rolled_out() > 0, strategy != kPlain);
     }
   }
 }
 
-TEST(ParameterServer, CommittingOneStepOfAWindowIsTheStepOfAWindowOfOne) {
-  Training plain(kOptimizers[3], 1, 2);
-  Training wide(kOptimizers[3], 3, 2);
-  for (int round = 0; round < kRounds; ++round) {
-    plain.Round(1);
-    wide.Round(1);
-  }
-  EXPECT_TRUE(plain.Snapshot(0) == wide.Snapshot(0));
-  EXPECT_FALSE(wide.Snapshot(1) == wide.Snapshot(0));
-}
-
-TEST(ParameterServer, TheWindowFillsWithTheLastRolledOutWeights) {
-  Training training(kOptimizers[1], 3, 2);
-  training.Round(3);
-  for (int guess = 1; guess <= 3; ++guess) EXPECT_TRUE(training.Snapshot(guess) == training.Snapshot(0));
-}
-
-TEST(ParameterServer, ACheckpointHoldsEverything) {
+TEST(ParameterServer, GuessesThatAreAllRefusedLeaveNoTrace) {
   for (const char* optimizer : kOptimizers) {
-    Training unbroken(optimizer, 3, 1);
-    unbroken.Round(2);
-    unbroken.Round(1);
-    Training resumed(optimizer, 3, 2);
-    resumed.ResumeFrom(unbroken);
-    unbroken.Round(3);
-    resumed.Round(3);
-    EXPECT_TRUE(resumed.StateBytes() == unbroken.StateBytes()) << optimizer;
+    Training wide(optimizer, "type: STRATEGY_TYPE_SPECULATIVE window: 4 tolerance: 1e-30", 2);
+    wide.Take(kGradients);
+    Training plain(optimizer, kPlain, 2);
+    plain.Take(static_cast<int>(wide.step()));
+    EXPECT_GT(wide.rolled_out(), 0);
+    EXPECT_TRUE(plain.Committed().bytes() == wide.Committed().bytes()) << optimizer;
+  }
+}
+
+TEST(ParameterServer, BuffersSeeEachCommittedStepOnceAndInOrder) {
+  for (const char* strategy : {kGuarded, kPublished}) {
+    Training wide(kOptimizers[3], strategy, 2);
+    wide.Take(kGradients);
+    Training plain(kOptimizers[3], kPlain, 2);
+    plain.Take(static_cast<int>(wide.step()));
+    EXPECT_FALSE(plain.Committed().bytes() == wide.Committed().bytes());
+    EXPECT_EQ(Floats(plain.Committed())[kTiles * kTileElements], Floats(wide.Committed())[kTiles * kTileElements]);
+  }
+}
+
+TEST(ParameterServer, ACheckpointBetweenAnyTwoGradientsHoldsEverything) {
+  for (const char* strategy : {kGuarded, kPublished}) {
+    Training unbroken(kOptimizers[2], strategy, 1);
+    unbroken.Take(kGradients);
+    auto resumed = std::make_unique<Training>(kOptimizers[2], strategy, 2);
+    for (int i = 0; i < kGradients; ++i) {
+      auto next = std::make_unique<Training>(kOptimizers[2], strategy, 2);
+      next->ResumeFrom(*resumed);
+      next->Take(1);
+      resumed = std::move(next);
+    }
+    EXPECT_TRUE(resumed->AllBytes() == unbroken.AllBytes()) << strategy;
   }
 }
 

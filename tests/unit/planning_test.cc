@@ -75,37 +75,95 @@ TEST(Scheduler, AJobWithFewTasksTakesOneSpareAndSaysHowToUseTheRest) {
 
 class DispatcherTest : public ::testing::Test {
  protected:
+  static constexpr int kDepth = 4;
+
   DispatcherTest() {
-    dispatcher_.Add(1);
-    dispatcher_.Add(2);
+    dispatcher_.Add(1, kDepth);
+    dispatcher_.Add(2, kDepth);
+  }
+
+  // Asks for a window of steps, and returns how many tasks that is.
+  int Ask(int micro_batches, int window = 1) {
+    int tasks = 0;
+    for (int i = 0; i < window; ++i) {
+      tasks += dispatcher_.Ask(++last_request_, {.micro_batches = micro_batches, .window = window}, now_);
+    }
+    return tasks;
   }
 
   // Plays a round out with executors of these paces, and returns how many micro-batches each answered for.
-  std::map<ExecutorId, int> Play(int micro_batches, std::map<ExecutorId, absl::Duration> paces) {
-    dispatcher_.Begin({&micro_batches, 1}, /*validation=*/false);
+  std::map<ExecutorId, int> Play(int micro_batches, std::map<ExecutorId, absl::Duration> paces, int window = 1) {
     std::map<ExecutorId, int> done;
-    while (!dispatcher_.done()) {
+    for (int unanswered = Ask(micro_batches, window); unanswered > 0;) {
       for (const auto& [executor, task] : dispatcher_.Dispatch(now_)) {
-        ends_.emplace(now_ + (paces[executor] * dispatcher_.tasks()[task].micro_batches), executor);
+        free_at_[executor] = std::max(now_, free_at_[executor]) + (paces[executor] * task.micro_batches);
+        ends_.emplace(free_at_[executor], executor);
       }
       const auto [end, executor] = *ends_.begin();
       now_ = std::min(end, dispatcher_.NextDeadline());
       if (now_ < end) continue;
       ends_.erase(ends_.begin());
-      if (const auto task = dispatcher_.Answer(executor, now_))
-        done[executor] += dispatcher_.tasks()[*task].micro_batches;
+      if (const auto task = dispatcher_.Answer(executor, now_)) {
+        done[executor] += task->micro_batches;
+        --unanswered;
+      }
     }
     return done;
   }
 
+  // Each attempt's executor, request and first micro-batch.
+  std::vector<std::array<int64_t, 3>> Dispatch() {
+    std::vector<std::array<int64_t, 3>> attempts;
+    for (const auto& [id, task] : dispatcher_.Dispatch(now_)) attempts.push_back({id, task.request, task.first});
+    return attempts;
+  }
+
   Dispatcher dispatcher_;
+  Dispatcher::RequestId last_request_ = 0;
   absl::Duration now_;
+  std::map<ExecutorId, absl::Duration> free_at_;
   std::multimap<absl::Duration, ExecutorId> ends_;
 };
 
+auto Goes(ExecutorId executor, int request, int first = 0) { return ElementsAre(executor, request, first); }
+
 TEST_F(DispatcherTest, EqualExecutorsTakeOneSubtreeEach) {
-  Play(16, {{1, Seconds(1)}, {2, Seconds(1)}});
-  EXPECT_THAT(dispatcher_.tasks(), ElementsAre(Field(&Dispatcher::Task::first, 0), Field(&Dispatcher::Task::first, 8)));
+  Ask(16);
+  EXPECT_THAT(Dispatch(), ElementsAre(Goes(1, 1, 0), Goes(2, 1, 8)));
+}
+
+TEST_F(DispatcherTest, FewerExecutorsThanGuessesTakeSeveralWholeStepsEachAtOnce) {
+  Ask(4, /*window=*/6);
+  EXPECT_THAT(Dispatch(), ElementsAre(Goes(1, 1), Goes(2, 2), Goes(1, 3), Goes(2, 4), Goes(1, 5), Goes(2, 6)));
+}
+
+TEST_F(DispatcherTest, ExecutorsBeyondTheWindowTakeItsMicroBatches) {
+  dispatcher_.Add(3, kDepth);
+  dispatcher_.Add(4, kDepth);
+  Ask(4, /*window=*/2);
+  EXPECT_THAT(Dispatch(), ElementsAre(Goes(1, 1, 0), Goes(2, 1, 2), Goes(3, 2, 0), Goes(4, 2, 2)));
+}
+
+TEST_F(DispatcherTest, GuessesBeyondTheDepthWaitAndADroppedOneNeverGoesOut) {
+  Ask(1, /*window=*/(2 * kDepth) + 2);
+  EXPECT_EQ(Dispatch().size(), 2 * kDepth);
+  dispatcher_.Drop(1);
+  dispatcher_.Drop(last_request_ - 1);
+  EXPECT_EQ(dispatcher_.Answer(1, now_), std::nullopt);
+  EXPECT_THAT(Dispatch(), ElementsAre(Goes(1, last_request_)));
+}
+
+TEST_F(DispatcherTest, ASlowExecutorGetsAShortQueue) {
+  const std::map<ExecutorId, absl::Duration> paces = {{1, Milliseconds(7)}, {2, Milliseconds(1)}};
+  Play(1, paces, /*window=*/2);
+  EXPECT_EQ(Play(1, paces, /*window=*/8), (std::map<ExecutorId, int>{{1, 1}, {2, 7}}));
+}
+
+TEST_F(DispatcherTest, AllThatWaitsBehindAFrozenTaskGoesToAnotherAtOnce) {
+  Play(2, {{1, Seconds(1)}, {2, Seconds(1)}});
+  const absl::Duration start = now_;
+  EXPECT_EQ(Play(1, {{1, Seconds(1)}, {2, Seconds(1000)}}, /*window=*/6), (std::map<ExecutorId, int>{{1, 6}}));
+  EXPECT_EQ(now_ - start, Seconds(6));
 }
 
 TEST_F(DispatcherTest, AFasterExecutorTakesMore) {
@@ -134,18 +192,16 @@ TEST_F(DispatcherTest, AnExecutorThatWasSlowOnceGetsItsShareBack) {
 }
 
 TEST_F(DispatcherTest, AFirstStepMayTakeAsLongAsItLikes) {
-  const int micro_batches = 2;
-  dispatcher_.Begin({&micro_batches, 1}, /*validation=*/false);
+  Ask(2);
   EXPECT_EQ(dispatcher_.Dispatch(now_).size(), 2);
   EXPECT_THAT(dispatcher_.Hung(absl::Hours(100)), IsEmpty());
 }
 
 TEST_F(DispatcherTest, ALostTaskGoesOutAgainAtOnce) {
-  const int micro_batches = 1;
-  dispatcher_.Begin({&micro_batches, 1}, /*validation=*/false);
-  ASSERT_THAT(dispatcher_.Dispatch(now_), ElementsAre(Field(&Dispatcher::Attempt::executor, 1)));
-  EXPECT_EQ(dispatcher_.Remove(1), 0);
-  EXPECT_THAT(dispatcher_.Dispatch(now_), ElementsAre(Field(&Dispatcher::Attempt::executor, 2)));
+  Ask(1);
+  ASSERT_THAT(Dispatch(), ElementsAre(Goes(1, 1)));
+  EXPECT_TRUE(dispatcher_.Remove(1));
+  EXPECT_THAT(Dispatch(), ElementsAre(Goes(2, 1)));
 }
 
 }  // namespace

@@ -7,66 +7,64 @@
 #include <vector>
 
 #include "absl/log/check.h"
-#include "coordinator/planning/dispatcher.h"
 #include "core/training/round_engine.h"
 #include "core/training/seeds.h"
 #include "core/training/tree.h"
 
 namespace mlctl {
 
-// It runs on the real round engine. Its addition is far from associative, so a sum in another order, or
-// with a micro-batch missing, doubled or taken at the wrong guess, gives another result.
+// It runs on the real round engine, which it makes anew for each call, as a resume would. Its addition is far
+// from associative, so a sum in another order, or with a micro-batch missing, doubled or taken at the wrong
+// guess, gives another result.
 class SimulatedJob {
  public:
   SimulatedJob(int steps, int window, int micro_batches)
-      : window_(window), micro_batches_(micro_batches), guesses_(window + 1, 1) {
+      : window_(window), micro_batches_(micro_batches), places_(window + 1, 1) {
     spec_.set_steps(steps);
     spec_.mutable_optimizer()->set_lr(0.1);
+    spec_.mutable_strategy()->set_rule(v1::RULE_ADAPTIVE_THRESHOLD);
+    spec_.mutable_strategy()->set_window(window);
   }
 
   bool done() const { return progress_.step() == spec_.steps(); }
-  double weight() const { return guesses_[0]; }
+  double weight() const { return places_[0]; }
+  int64_t step() const { return progress_.step(); }
   int64_t rounds() const { return progress_.rounds(); }
+  int micro_batches() const { return micro_batches_; }
   int64_t tasks() const { return int64_t{window_} * micro_batches_; }
 
-  // The micro-batches of each step of the next round.
-  std::vector<int> Plan() { return std::vector<int>(Engine().StepsToPlan(), micro_batches_); }
+  std::vector<Evaluation> Evaluations() { return Engine().Evaluations(); }
+  double Snapshot(const Evaluation& evaluation) const { return places_[evaluation.place]; }
 
-  double Evaluate(const Dispatcher::Task& task) const {
+  static double Evaluate(int64_t step, double snapshot, int first, int micro_batches) {
     std::vector<double> leaves;
-    for (int i = task.first; i < task.first + task.micro_batches; ++i) {
-      const uint64_t seed = DeriveSeed(0, Purpose::kTraining, progress_.step() + task.step, i);
-      leaves.push_back(std::sin(guesses_[task.step] + static_cast<double>(seed % 1000)));
+    for (int i = first; i < first + micro_batches; ++i) {
+      leaves.push_back(std::sin(snapshot + static_cast<double>(DeriveSeed(0, Purpose::kTraining, step, i) % 1000)));
     }
     return AddUp(std::move(leaves));
   }
 
-  void Commit(std::span<const Dispatcher::Task> tasks, std::span<const double> answers) {
-    std::vector<std::vector<double>> parts(Plan().size());
-    for (size_t i = 0; i < tasks.size(); ++i) parts[tasks[i].step].push_back(answers[i]);
+  // Takes the answers to the first evaluation's tasks. A guess's gradient is now and then not finite.
+  void Take(std::vector<double> answers) {
     RoundEngine engine = Engine();
-    const auto updates = engine.Updates(std::vector(parts.size(), StepResult{.count = 1}));
-    CHECK_OK(updates.status());
-    std::vector<double> rolled_out = {guesses_[0]};
-    std::vector<double> distances;
-    for (size_t i = 0; i < parts.size(); ++i) {
-      rolled_out.push_back(rolled_out.back() - ((*updates)[i].lr * AddUp(parts[i])));
-      if (engine.needs_rollout()) distances.push_back(std::pow(rolled_out.back() - guesses_[i + 1], 2));
+    const double gradient = AddUp(std::move(answers));
+    const bool flawed = engine.Evaluations()[0].place > 0 && std::fmod(std::abs(gradient), 0.1) < 0.01;
+    const auto planned = engine.Plan({.loss = flawed ? NAN : 0, .count = 1});
+    CHECK_OK(planned.status());
+    if (const std::optional<Move>& move = *planned) {
+      places_[move->to] = places_[move->from] - (move->update.lr * gradient);
+      const double distance = move->measure ? places_[move->to] - places_[move->to + 1] : 0;
+      if (move->commit) std::ranges::rotate(places_, places_.begin() + move->to);
+      engine.Observe(*move, {.squared_distance = distance * distance});
     }
-    const size_t accepted = engine.Decide(distances);
-    for (size_t i = 0; i < guesses_.size(); ++i) guesses_[i] = rolled_out[std::min(accepted + i, parts.size())];
-    progress_.set_step(progress_.step() + static_cast<int64_t>(accepted));
+    while (const std::optional<Coast> coast = engine.NextCoast()) places_[coast->to] = places_[coast->from];
   }
 
   // To the end, on one executor that never fails.
   void RunUndisturbed() {
     while (!done()) {
-      std::vector<Dispatcher::Task> tasks;
-      std::vector<double> answers;
-      for (int step = 0; step < std::ssize(Plan()); ++step) {
-        answers.push_back(Evaluate(tasks.emplace_back(step, 0, micro_batches_)));
-      }
-      Commit(tasks, answers);
+      const Evaluation next = Evaluations()[0];
+      Take({Evaluate(next.step, Snapshot(next), 0, micro_batches_)});
     }
   }
 
@@ -85,7 +83,7 @@ class SimulatedJob {
   v1::Progress progress_;
   int window_;
   int micro_batches_;
-  std::vector<double> guesses_;
+  std::vector<double> places_;
 };
 
 }  // namespace mlctl

@@ -6,6 +6,7 @@
 #include <random>
 #include <ranges>
 
+#include "coordinator/planning/dispatcher.h"
 #include "coordinator/planning/scheduler.h"
 #include "tests/unit/simulated_job.h"
 
@@ -15,6 +16,7 @@ namespace {
 constexpr int kSchedules = 10'000;
 constexpr int kFaults = 25;
 constexpr int kMostSlotsNeeded = 3;
+constexpr int kDeepest = 3;
 constexpr int64_t kMemory = 100;
 constexpr int kMaxEvents = 200'000;
 
@@ -25,6 +27,8 @@ struct Tally {
   int reaped = 0;
   int preempted = 0;
   int rolled_back = 0;
+  int queued_tasks = 0;
+  int dropped_requests = 0;
 };
 
 class Simulation {
@@ -46,6 +50,14 @@ class Simulation {
   }
 
  private:
+  struct Asked {
+    Evaluation evaluation;
+    double snapshot;
+    size_t tasks;
+    // By first micro-batch.
+    std::map<int, double> answers = {};
+  };
+
   struct Job {
     Demand demand;
     SimulatedJob state;
@@ -53,7 +65,7 @@ class Simulation {
     SimulatedJob reference = state;
     Membership::Run run = 0;
     Dispatcher dispatcher = {};
-    std::vector<double> answers = {};
+    std::map<Dispatcher::RequestId, Asked> asked = {};
     bool cancelled = false;
   };
 
@@ -61,7 +73,9 @@ class Simulation {
     SlotId slot;
     int pace_ms;
     Membership::Run run = 0;
-    bool busy = false;
+    // The answers that it owes, in order.
+    std::deque<double> answers = {};
+    absl::Duration busy_until = {};
     absl::Duration frozen_until = {};
   };
 
@@ -155,7 +169,7 @@ class Simulation {
 
   void CrashCoordinator() {
     for (Job& job : jobs_) {
-      if (job.state.rounds() > job.checkpoint.rounds()) ++tally_.rolled_back;
+      if (job.state.step() > job.checkpoint.step()) ++tally_.rolled_back;
       job.state = job.checkpoint;
       Stop(job);
     }
@@ -165,6 +179,7 @@ class Simulation {
     job.checkpoint = job.state;
     job.run = 0;
     job.dispatcher = {};
+    job.asked.clear();
   }
 
   void Reschedule() {
@@ -188,7 +203,7 @@ class Simulation {
       EXPECT_TRUE(grants[i].slots >= job.demand.min_slots && grants[i].slots <= job.demand.max_slots);
       if (job.run == 0) {
         job.run = ++last_id_;
-        BeginRound(job);
+        Ask(job);
       }
       shares[job.run] = grants[i].slots;
       memory += job.demand.memory;
@@ -209,46 +224,71 @@ class Simulation {
       }
       EXPECT_EQ(std::exchange(executors_.at(id).run, run), 0) << "an executor serves one run";
       After(Below(30), [this, id, run] {
-        if (Job* job = JobOf(run); job != nullptr && executors_.contains(id)) job->dispatcher.Add(id);
+        if (Job* job = JobOf(run); job != nullptr && executors_.contains(id))
+          job->dispatcher.Add(id, 1 + Below(kDeepest));
       });
     }
   }
 
-  static void BeginRound(Job& job) {
-    job.dispatcher.Begin(job.state.Plan(), /*validation=*/false);
-    job.answers.assign(job.dispatcher.tasks().size(), NAN);
+  // A request's id is its round and step, so that the oldest is the next to be taken.
+  void Ask(Job& job) {
+    std::map<Dispatcher::RequestId, Asked> wanted;
+    for (const Evaluation& evaluation : job.state.Evaluations()) {
+      const Dispatcher::RequestId id = (evaluation.round * 1000) + evaluation.step;
+      if (auto asked = job.asked.extract(id)) {
+        EXPECT_EQ(asked.mapped().snapshot, job.state.Snapshot(evaluation)) << "a guess changed while it was out";
+        wanted.insert(std::move(asked));
+        continue;
+      }
+      const size_t tasks =
+          job.dispatcher.Ask(id, {.micro_batches = job.state.micro_batches(), .window = evaluation.window}, now_);
+      wanted.emplace(id, Asked{.evaluation = evaluation, .snapshot = job.state.Snapshot(evaluation), .tasks = tasks});
+    }
+    for (const auto& [id, unwanted] : std::exchange(job.asked, std::move(wanted))) {
+      job.dispatcher.Drop(id);
+      ++tally_.dropped_requests;
+    }
   }
 
   void Start(Job& job, const Dispatcher::Attempt& attempt) {
     Executor& executor = executors_.at(attempt.executor);
-    EXPECT_FALSE(std::exchange(executor.busy, true)) << "an executor has one attempt at a time";
-    const Dispatcher::Task& task = job.dispatcher.tasks()[attempt.task];
-    After((executor.pace_ms * task.micro_batches) + Below(3),
-          [this, id = attempt.executor, answer = job.state.Evaluate(task)] { Deliver(id, answer); });
+    EXPECT_LT(executor.answers.size(), kDeepest);
+    if (!executor.answers.empty()) ++tally_.queued_tasks;
+    const Dispatcher::Task& task = attempt.task;
+    const Asked& asked = job.asked.at(task.request);
+    executor.answers.push_back(
+        SimulatedJob::Evaluate(asked.evaluation.step, asked.snapshot, task.first, task.micro_batches));
+    executor.busy_until =
+        std::max(now_, executor.busy_until) + absl::Milliseconds((executor.pace_ms * task.micro_batches) + Below(3));
+    events_.emplace(executor.busy_until, [this, id = attempt.executor] { Deliver(id); });
   }
 
-  void Deliver(ExecutorId id, double answer) {
+  void Deliver(ExecutorId id) {
     const auto found = executors_.find(id);
     Job* job = found == executors_.end() ? nullptr : JobOf(found->second.run);
     if (job == nullptr) return;
     if (found->second.frozen_until > now_) {
-      events_.emplace(found->second.frozen_until, [this, id, answer] { Deliver(id, answer); });
+      events_.emplace(found->second.frozen_until, [this, id] { Deliver(id); });
       return;
     }
-    found->second.busy = false;
-    if (const std::optional<int> task = job->dispatcher.Answer(id, now_)) {
-      job->answers[*task] = answer;
+    if (const std::optional<Dispatcher::Task> task = job->dispatcher.Answer(id, now_)) {
+      job->asked.at(task->request).answers[task->first] = found->second.answers.front();
     } else {
       ++tally_.dropped_answers;
     }
-    if (!job->dispatcher.done()) return;
-    job->state.Commit(job->dispatcher.tasks(), job->answers);
-    if (Below(5) == 0) job->checkpoint = job->state;
-    if (job->state.done()) {
-      Reschedule();
-    } else {
-      BeginRound(*job);
+    found->second.answers.pop_front();
+    TakeAnswered(*job);
+  }
+
+  void TakeAnswered(Job& job) {
+    while (!job.asked.empty() && job.asked.begin()->second.answers.size() == job.asked.begin()->second.tasks) {
+      const auto taken = job.asked.extract(job.asked.begin());
+      const auto answers = std::views::values(taken.mapped().answers);
+      job.state.Take({answers.begin(), answers.end()});
+      if (Below(5) == 0) job.checkpoint = job.state;
+      Ask(job);
     }
+    if (job.state.done()) Reschedule();
   }
 
   std::mt19937 random_;
@@ -267,7 +307,8 @@ TEST(Simulation, EveryJobEndsOnItsUndisturbedResultWhateverTheFaults) {
     Simulation(seed, tally).Run();
     ASSERT_FALSE(HasFailure()) << "with seed " << seed;
   }
-  for (const int count : {tally.lost_tasks, tally.dropped_answers, tally.reaped, tally.preempted, tally.rolled_back}) {
+  for (const int count : {tally.lost_tasks, tally.dropped_answers, tally.reaped, tally.preempted, tally.rolled_back,
+                          tally.queued_tasks, tally.dropped_requests}) {
     EXPECT_GT(count, kSchedules / 100);
   }
 }

@@ -106,6 +106,9 @@ TEST_F(JobFileTest, AnErrorNamesItsLineAndItsCause) {
       {"optimizer: {lr: .nan}", ":5: optimizer.lr must be finite"},
       {"optimizer: {betas: [0.9, 1]}", "optimizer.betas must be below 1"},
       {"optimizer: {type: lion}", "must be one of sgd, adam, adamw"},
+      {"strategy: {type: speculative, threshold: 3}",
+       "strategy.threshold has no meaning where strategy.rule is guarded"},
+      {"strategy: {tolerance: 0.3}", "strategy.tolerance has no meaning where strategy.type is data_parallel"},
       {"optimizer: {momentum: 0.9}", "optimizer.momentum has no meaning where optimizer.type is adamw"},
       {"optimizer: {type: sgd, nesterov: true}", "needs a momentum"},
       {"seed: 1.5", "seed must be a whole number"},
@@ -150,6 +153,13 @@ TEST_F(JobFileTest, AnOverrideDropsWhatItRulesOut) {
   EXPECT_EQ(spec.model().args().mapping().entries(0).value().mapping().entries(0).value().integer(), 1);
 }
 
+TEST_F(JobFileTest, AnOverrideOfTheRuleDropsTheOtherRulesFields) {
+  const v1::JobSpec spec =
+      With("strategy: {type: speculative, window: 3, tolerance: 0.2}\n", {"strategy.rule=adaptive_threshold"});
+  EXPECT_TRUE(spec.strategy().has_window());
+  EXPECT_FALSE(spec.strategy().has_tolerance());
+}
+
 int MicroBatchSizeOn(int slots, const std::string& spec, const v1::Package& package, int64_t rows = 96) {
   v1::JobDefinition job = QuadraticJob(rows, 4, "global_batch_size: 32 steps: 5 " + spec);
   CHECK(!CheckDefinition(job, package));
@@ -164,6 +174,9 @@ TEST(Resolve, ChoosesTheMicroBatchFromTheJobBeforeTheCluster) {
   EXPECT_EQ(MicroBatchSizeOn(3, "slots {max: 8}", package), 4);
   EXPECT_EQ(MicroBatchSizeOn(3, "micro_batch_size: 5", package), 5);
   EXPECT_EQ(MicroBatchSizeOn(8, "strategy {type: STRATEGY_TYPE_SPECULATIVE window: 4}", package), 16);
+  EXPECT_EQ(MicroBatchSizeOn(32, "strategy {type: STRATEGY_TYPE_SPECULATIVE window: 31}", package), 8);
+  EXPECT_EQ(MicroBatchSizeOn(8, "strategy {type: STRATEGY_TYPE_SPECULATIVE}", package), 16);
+  EXPECT_EQ(MicroBatchSizeOn(8, "strategy {type: STRATEGY_TYPE_SPECULATIVE tolerance: 0}", package), 4);
   package.mutable_train()->set_min_rows(2);
   EXPECT_EQ(MicroBatchSizeOn(100, "", package), 2);
   EXPECT_EQ(MicroBatchSizeOn(100, "", package, /*rows=*/35), 3);

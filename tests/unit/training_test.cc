@@ -7,7 +7,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "core/training/batches.h"
-#include "core/training/round_engine.h"
 #include "core/training/schedule.h"
 #include "core/training/seeds.h"
 #include "core/training/tree.h"
@@ -17,7 +16,6 @@ namespace mlctl {
 namespace {
 
 using ::testing::ElementsAre;
-using ::testing::HasSubstr;
 
 TEST(Seeds, AreSplitMix64) {
   // The generator's published first output, from a state of zero.
@@ -117,51 +115,6 @@ TEST(Schedule, WarmsUpDecaysAndThenHolds) {
   EXPECT_DOUBLE_EQ(LearningRate(spec, 9), 1.25);
   EXPECT_DOUBLE_EQ(LearningRate(spec, 14), 0.5);
   EXPECT_DOUBLE_EQ(LearningRate(spec, 1000), 0.5);
-}
-
-class RoundEngineTest : public ::testing::Test {
- protected:
-  // With a million elements an error is its squared distance.
-  RoundEngine Engine() { return {spec_, 5, 1'000'000, progress_}; }
-
-  v1::JobSpec spec_ = Parse<v1::JobSpec>("steps: 12 strategy {threshold: 5 ema_decay: 0.75} optimizer {clip_norm: 1}");
-  v1::Progress progress_;
-};
-
-TEST_F(RoundEngineTest, AcceptsUpToTheFirstErrorOverTheThreshold) {
-  RoundEngine engine = Engine();
-  EXPECT_EQ(engine.Decide(std::vector<double>{1, 5, 25, 2, 3}), 3);
-  // From the error in the middle position, 25, and not the median, 3.
-  EXPECT_EQ(progress_.threshold(), 10);
-  EXPECT_EQ(engine.Decide(std::vector<double>{1, 2, 3, 4, 10}), 5);
-  EXPECT_EQ(progress_.rounds(), 2);
-  EXPECT_EQ(progress_.gradient_evaluations(), 10);
-}
-
-TEST_F(RoundEngineTest, AnErrorThatIsNotFiniteIsTooFarAndLeavesTheThreshold) {
-  EXPECT_EQ(Engine().Decide(std::vector<double>{1, NAN, INFINITY}), 2);
-  EXPECT_EQ(progress_.threshold(), 5);
-}
-
-TEST_F(RoundEngineTest, OnlyTheJobsEndShortensARound) {
-  progress_.set_step(7);
-  EXPECT_EQ(Engine().StepsToPlan(), 5);
-  progress_.set_step(10);
-  EXPECT_EQ(Engine().StepsToPlan(), 2);
-}
-
-TEST_F(RoundEngineTest, ABadResultCutsTheRoundAtAGuessAndFailsTheJobAtTheCommittedWeights) {
-  const StepResult good{.loss = 1, .count = 4, .squared_norm = 64};
-  progress_.set_step(3);
-  for (const StepResult& bad : {StepResult{.loss = NAN, .count = 4}, StepResult{.count = 4, .squared_norm = INFINITY},
-                                StepResult{.count = 0}, StepResult{.count = 4, .error = "raised"}}) {
-    const std::vector<Update> updates = Must(Engine().Updates(std::vector{good, good, bad, good}));
-    ASSERT_EQ(updates.size(), 2);
-    EXPECT_EQ(updates[1].step, 4);
-    EXPECT_EQ(updates[1].gradient_norm, 2);
-    EXPECT_NEAR(updates[1].scale, 1.0 / 8, 1e-7);
-    EXPECT_THAT(Engine().Updates(std::vector{bad, good}).status().message(), HasSubstr("step 3: "));
-  }
 }
 
 }  // namespace

@@ -13,6 +13,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "core/os/machine.h"
 #include "core/spec/resolve.h"
 #include "core/training/aten.h"
 #include "core/training/batches.h"
@@ -208,6 +209,7 @@ absl::StatusOr<TaskRunner> TaskRunner::Load(const v1::JobDefinition& job, const 
 absl::StatusOr<v1::TaskResult> TaskRunner::Run(const v1::Task& task, const Segment& snapshot, const Segment* output) {
   RETURN_IF_ERROR(impl_->Check(task, snapshot, output));
   v1::TaskResult result;
+  const absl::Duration start = Uptime();
   try {
     if (task.validation()) {
       impl_->Validate(task, snapshot, result);
@@ -221,6 +223,7 @@ absl::StatusOr<v1::TaskResult> TaskRunner::Run(const v1::Task& task, const Segme
     }
     result.set_error(MessageOf(error));
   }
+  result.set_seconds(absl::ToDoubleSeconds(Uptime() - start));
   return result;
 }
 

@@ -18,7 +18,7 @@ from mlctl_export.tensor_file import describe
 COUNTERS = ("step", "total_steps")
 
 # The keys that every line of metrics.jsonl has already.
-_RESERVED_METRICS = ("step", "time", "lr", "grad_norm", "val_loss")
+_RESERVED_METRICS = ("step", "round", "time", "lr", "grad_norm", "val_loss")
 _NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
 
 
