@@ -1,4 +1,4 @@
-# A short run of the same network, which computes the gradients of up to seven steps in one round.
+# A short run of the same network, which computes the gradients of several steps in one round.
 name: fashion-cnn-speculative
 seed: 0
 model:

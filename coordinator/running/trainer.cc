@@ -25,6 +25,8 @@ constexpr int64_t kMaxUnwrittenMetrics = 64 << 20;
 constexpr absl::Duration kRetrySaveAfter = absl::Seconds(2);
 constexpr absl::Duration kSampleEvery = absl::Milliseconds(500);
 constexpr size_t kSamples = 10;
+// A step with no guesses costs the shards about this many times its reduction.
+constexpr double kPassesAStep = 4;
 
 // The means over a whole batch. A micro-batch with a count of zero has no say in them.
 StepResult Combine(const v1::TaskResult& parts, const v1::Graph& graph, const Batches& batches, int64_t step) {
@@ -70,10 +72,10 @@ absl::StatusOr<v1::Progress> Restore(const JobFolder& folder, const JobLog& log,
 int64_t MemoryNeeded(const v1::JobDefinition& job, const Package& package, int slots) {
   const int window = WindowOf(job.spec(), package.manifest());
   const VectorCounts counts(job.spec(), window);
-  // The state and its copy for a checkpoint, a window of gradients, of which a slot may take an extra one or
-  // two, and a copy for the best checkpoint.
+  // The state, its copy for a checkpoint, and another for the best. A slot keeps its gradient buffers, and
+  // comes to hold a whole window's where another stalls.
   return Layout(package).snapshot_bytes *
-         ((2 * counts.total()) + window + (2 * int64_t{slots}) + (job.has_val() ? counts.committed() : 0));
+         ((2 * counts.total()) + (job.has_val() ? counts.committed() : 0) + 1 + ((window + 1) * int64_t{slots}));
 }
 
 // The part of a run that only its own thread touches.
@@ -108,7 +110,9 @@ class Trainer::Loop {
       if (progress_.step() == before) continue;
       if (IsValidated(progress_.step()) || validation_.DueByClock(Uptime())) RETURN_IF_ERROR(Validate());
       trainer_.Publish(progress_);
+      const double start = Seconds();
       if (!engine_.done()) checkpointer_.SaveIfDue(progress_, trainer_.checkpoint_requested_.exchange(false));
+      shared_seconds_ += Seconds() - start;
       RETURN_IF_ERROR(FlushMetrics(kFlushEvery));
     }
     return absl::OkStatus();
@@ -182,11 +186,16 @@ class Trainer::Loop {
     ASSIGN_OR_RETURN(const Crew::Answer answer, crew().Take(request));
     asked_.pop_front();
     StepResult result = Combine(answer.result, model_.train(), batches_, key.second);
+    const double start = Seconds();
     result.squared_norm = server_.Reduce(answer.outputs);
+    const double reduce_seconds = Seconds() - start;
     ASSIGN_OR_RETURN(const std::optional<Move> move, engine_.Plan(result));
     if (move) {
       engine_.Observe(*move, server_.Advance(*move, *answer.outputs[0]));
-      if (move->commit) Record(move->update, result, answer.result.seconds());
+      if (move->commit) {
+        shared_seconds_ += std::min(Seconds() - start, kPassesAStep * reduce_seconds);
+        Record(move->update, result, answer.result.seconds());
+      }
     }
     crew().GiveBack(answer.outputs);
     // A validation that is due goes out first.
@@ -196,7 +205,7 @@ class Trainer::Loop {
   void Record(const Update& update, const StepResult& result, double work_seconds) {
     const double seconds = Seconds();
     if (speculates_) {
-      const double spent = seconds - progress_.train_seconds() - std::exchange(validation_seconds_, 0);
+      const double spent = seconds - progress_.train_seconds() - std::exchange(shared_seconds_, 0);
       progress_.set_seconds_saved(progress_.seconds_saved() + DataParallelSeconds(update.step, work_seconds) - spent);
     }
     progress_.set_train_seconds(seconds);
@@ -227,11 +236,10 @@ class Trainer::Loop {
     RETURN_IF_ERROR(FlushMetrics(absl::ZeroDuration()));
     const int64_t step = progress_.step();
     const Batches batches = Batches::Validation(spec_, RowsOf(trainer_.job_.val()));
-    const double start = Seconds();
     const Dispatcher::Request shape{.micro_batches = batches.MicroBatches(step), .validation = true};
     ASSIGN_OR_RETURN(const Crew::Answer answer,
                      crew().Take(crew().Ask({.step = step, .shape = shape, .snapshot = server_.snapshot(0)})));
-    validation_seconds_ += Seconds() - start;
+    shared_seconds_ += answer.result.seconds() / std::max(1, crew().executors());
     const StepResult result = Combine(answer.result, model_.eval(), batches, step);
     if (!result.error.empty()) {
       return absl::InvalidArgumentError(absl::StrCat("validation at step ", step, ": ", result.error));
@@ -286,8 +294,8 @@ class Trainer::Loop {
   // When training would have started, had it never been interrupted.
   absl::Duration clock_start_;
   absl::Duration flushed_;
-  // Since the last step was committed.
-  double validation_seconds_ = 0;
+  // What `data_parallel` would have spent too since the last committed step, beside its gradient.
+  double shared_seconds_ = 0;
   bool last_is_best_ = false;
 };
 

@@ -33,10 +33,14 @@ bool SpeculatesAlike(const v1::JobDefinition& parent, const v1::JobDefinition& c
   using google::protobuf::util::MessageDifferencer;
   const v1::JobSpec& ours = child.spec();
   const v1::JobSpec& theirs = parent.spec();
-  return MessageDifferencer::Equals(ours.strategy(), theirs.strategy()) && child.package() == parent.package() &&
-         MessageDifferencer::Equals(child.train(), parent.train()) && ours.seed() == theirs.seed() &&
-         ours.global_batch_size() == theirs.global_batch_size() && ours.data().shuffle() == theirs.data().shuffle() &&
-         ours.data().drop_last() == theirs.data().drop_last();
+  const auto same = [](const auto& a, const auto& b) { return MessageDifferencer::Equals(a, b); };
+  const bool same_steps = same(ours.strategy(), theirs.strategy()) && same(ours.optimizer(), theirs.optimizer()) &&
+                          same(ours.schedule(), theirs.schedule()) && child.package() == parent.package();
+  const bool same_rows = same(child.train(), parent.train()) && ours.seed() == theirs.seed() &&
+                         ours.data().shuffle() == theirs.data().shuffle() &&
+                         ours.data().drop_last() == theirs.data().drop_last();
+  return same_steps && same_rows && ours.global_batch_size() == theirs.global_batch_size() &&
+         (!ours.has_micro_batch_size() || ours.micro_batch_size() == theirs.micro_batch_size());
 }
 
 }  // namespace
@@ -55,6 +59,7 @@ absl::Status Fork(const StateFolder& state, const JobRecord& parent, const Check
                                                    spec.steps(), "; give more with --set steps=…"));
   }
   progress.clear_best();
+  progress.clear_seconds_saved();
   *progress.mutable_speculation() = from.speculation;
   std::vector<TensorView> tensors;
   for (const auto& [name, tensor] : from.file.tensors()) tensors.push_back(tensor);

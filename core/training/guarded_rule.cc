@@ -13,6 +13,8 @@ namespace {
 constexpr double kStepsToTrust = 50;
 // Early gradients shrink fast, and an average of their noise would hide the errors of later ones.
 constexpr int64_t kStepsToAverageNoise = 20;
+// So would one batch that is far out, were it to count as more than this many times the average.
+constexpr double kMostNoiseRise = 10;
 
 // A lesson shows the correction along one shift only, so this part of the uncorrected error still counts.
 constexpr double kDistrust = 0.4;
@@ -25,9 +27,9 @@ constexpr double kMostWeight = 1.6;
 // A gradient this many tolerances off makes a worse guess than coasting does.
 constexpr double kUselessAt = 4;
 
-// The correction costs passes over the directions, so it runs only while it foresees this part of the error,
-// and the error without it comes to this part of the tolerance.
-constexpr double kLeastForesight = 0.05;
+// The correction costs passes over the directions, so it runs only while it foresees this much of the error,
+// added over a round's steps, and the error without it comes to this part of the tolerance.
+constexpr double kLeastForesight = 0.4;
 constexpr double kLeastRawError = 0.3;
 // Bounds on reach × curvature, within which the optimizer stays stable whatever the lessons were. Damping
 // takes away momentum, so its bound is a part of that.
@@ -44,6 +46,8 @@ constexpr double kFullDampingAt = 0.5;
 constexpr double kFewestStepsUnchecked = 12;
 constexpr double kMostStepsUnchecked = 64;
 constexpr double kSmallError = 0.3;
+// However small the slope, a round commits at most twice what the last did, or this many.
+constexpr int kSafeDepth = 8;
 
 // A window that follows acceptance is even, so that two slots share it evenly.
 constexpr int kWindowStep = 2;
@@ -52,13 +56,17 @@ constexpr double kDistanceGrowth = 1.5;
 
 using Repeated = google::protobuf::RepeatedField<double>;
 
-Along Load(const Repeated& stored) {
-  Along along = {};
-  std::copy_n(stored.begin(), std::min(stored.size(), kDirections), along.begin());
+std::optional<Along> Load(const Repeated& stored) {
+  if (stored.size() != kDirections) return std::nullopt;
+  Along along;
+  std::ranges::copy(stored, along.begin());
   return along;
 }
 
-void Store(const Along& along, Repeated* stored) { stored->Assign(along.begin(), along.end()); }
+void Store(const std::optional<Along>& along, Repeated* stored) {
+  stored->Clear();
+  if (along) stored->Assign(along->begin(), along->end());
+}
 
 bool IsFinite(const Along& along) {
   return std::ranges::all_of(along, [](double value) { return std::isfinite(value); });
@@ -101,8 +109,7 @@ double GuardedRule::Strides(int64_t step, int ahead) const {
 
 void GuardedRule::Prepare(Move& move) const {
   const bool first = move.to == 0;
-  const Repeated& correction = first ? state_.first_correction() : state_.correction();
-  if (!correction.empty()) move.correction = Load(correction);
+  move.correction = Load(first ? state_.first_correction() : state_.correction());
   if (first && state_.lesson_due()) {
     move.lesson = Lesson{.direction = state_.curvature().oldest(), .expected = Load(state_.expected())};
   }
@@ -115,8 +122,9 @@ void GuardedRule::Learn(const LessonMeasures& lesson, int64_t step) {
   state_.set_lesson_due(false);
   state_.set_doubt(0);
 
-  const bool fresh = !state_.has_slope() || step < kStepsToAverageNoise;
-  const double noise = fresh ? lesson.squared_noise : Smooth(state_.noise(), lesson.squared_noise);
+  const bool fresh = state_.noise() == 0 || step < kStepsToAverageNoise;
+  const double noise = fresh ? lesson.squared_noise
+                             : Smooth(state_.noise(), std::min(lesson.squared_noise, kMostNoiseRise * state_.noise()));
   const double sharpness =
       lesson.squared_change > 0 ? Reach(step) * lesson.squared_change / std::abs(lesson.shift_times_change) : 0;
   const double weight = lesson.crowding * std::clamp(sharpness / kUsualSharpness, kLeastWeight, kMostWeight);
@@ -127,14 +135,14 @@ void GuardedRule::Learn(const LessonMeasures& lesson, int64_t step) {
   state_.set_slope(std::sqrt(state_.has_slope() ? Smooth(std::pow(state_.slope(), 2), squared_slope) : squared_slope));
   const double raw_error = noise > 0 ? std::sqrt(lesson.crowding * lesson.squared_change / noise) : 0;
   state_.set_raw_error(Smooth(state_.raw_error(), raw_error));
-  state_.set_correcting(curvature_.Foresight() > kLeastForesight &&
+  state_.set_correcting(curvature_.Foresight() * state_.accepted() > kLeastForesight &&
                         state_.raw_error() > kLeastRawError * Tolerance(step));
 }
 
-Along GuardedRule::Correct(const Move& move, const Measures& measures) {
+std::optional<Along> GuardedRule::Correct(const Move& move, const Measures& measures) {
   state_.clear_correction();
   if (move.commit) state_.clear_first_correction();
-  if (!move.project) return {};
+  if (!move.project) return std::nullopt;
   const int64_t step = move.update.step + 1;
   const double lookahead = Momentum() * std::min(1.0, Tolerance(step) / kFullDampingAt) *
                            std::clamp(kDampingPerGuess * (state_.accepted() - 1), 0.0, kMostDamping);
@@ -143,7 +151,7 @@ Along GuardedRule::Correct(const Move& move, const Measures& measures) {
   const Along expected = curvature_.Apply(measures.distance, 1, kCorrectionBound, Reach(step));
   Along both;
   std::ranges::transform(damping, expected, both.begin(), std::plus());
-  if (!IsFinite(both)) return {};
+  if (!IsFinite(both)) return std::nullopt;
   Store(both, state_.mutable_correction());
   if (move.commit && lookahead > 0) Store(damping, state_.mutable_first_correction());
   return expected;
@@ -165,7 +173,7 @@ Rule::Verdict GuardedRule::Judge(const Move& move, const Measures& measures, int
     state_.set_last_error(move.to == 0 ? 0 : state_.next_error());
     progress_.set_error_sum(progress_.error_sum() + state_.last_error());
   }
-  const Along expected = Correct(move, measures);
+  const std::optional<Along> expected = Correct(move, measures);
   if (left == 0) return Verdict::kAccept;
 
   const int64_t step = move.update.step + 1;
@@ -174,7 +182,8 @@ Rule::Verdict GuardedRule::Judge(const Move& move, const Measures& measures, int
   state_.set_next_error(error);
   state_.set_squared_distance(measures.squared_distance);
   Store(expected, state_.mutable_expected());
-  const bool held_back = left == 1 && state_.doubt() >= 1 && step + 1 < spec_.steps();
+  const bool held_back = (left == 1 && state_.doubt() >= 1 && step + 1 < spec_.steps()) ||
+                         progress_.speculation().round().taken() >= std::max(kSafeDepth, 2 * state_.accepted());
   // Written so that a NaN is too far.
   return error <= Tolerance(step) && !held_back ? Verdict::kAccept : Verdict::kRefuse;
 }
@@ -191,7 +200,9 @@ int GuardedRule::Close(int accepted, int window) {
 }
 
 void GuardedRule::End() {
-  const double worry = std::min(1.0, state_.last_error() / Tolerance(progress_.step()) / kSmallError);
+  const int64_t step = progress_.step();
+  const bool unproven = state_.slope() == 0 || static_cast<double>(step) < kStepsToTrust;
+  const double worry = unproven ? 1 : std::min(1.0, state_.last_error() / Tolerance(step) / kSmallError);
   state_.set_doubt(state_.doubt() +
                    (state_.accepted() * std::max(worry / kFewestStepsUnchecked, 1 / kMostStepsUnchecked)));
 }

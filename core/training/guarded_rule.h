@@ -34,7 +34,7 @@ class GuardedRule final : public Rule {
 
   void Learn(const LessonMeasures& lesson, int64_t step);
   // Works out the next gradient's correction, and returns the part of it that is for the distance.
-  Along Correct(const Move& move, const Measures& measures);
+  std::optional<Along> Correct(const Move& move, const Measures& measures);
   double EstimateError(const Move& move, const Measures& measures) const;
 
   const v1::JobSpec& spec_;

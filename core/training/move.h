@@ -25,7 +25,7 @@ struct Lesson {
   // The direction that the change replaces.
   int direction;
   // The change that was predicted, as multiples of the directions.
-  Along expected;
+  std::optional<Along> expected;
 };
 
 struct LessonMeasures {

@@ -76,17 +76,18 @@ std::array<Along, 2> AddProducts(const Sums& sums, Sums::Products row) {
   return totals;
 }
 
-LessonMeasures AddLesson(const Sums& sums) {
+LessonMeasures AddLesson(const Sums& sums, bool predicted) {
+  const Sums::ByTile miss = predicted ? Sums::kSquaredMiss : Sums::kSquaredChange;
   const double gap = AddTiles(sums.by_tile, Sums::kSquaredGap);
   const auto [shift, change] = AddProducts(sums, Sums::kOfLesson);
   LessonMeasures lesson{.shift_times_change = AddTiles(sums.by_tile, Sums::kShiftTimesChange),
                         .squared_change = AddTiles(sums.by_tile, Sums::kSquaredChange),
-                        .squared_miss = AddTiles(sums.by_tile, Sums::kSquaredMiss),
+                        .squared_miss = AddTiles(sums.by_tile, miss),
                         .squared_noise = gap / 2,
                         .shift = shift,
                         .change = change};
   if (lesson.squared_miss == 0 || gap == 0) return lesson;
-  const std::span<const float> misses = RowOf(sums.by_tile, Sums::kSquaredMiss);
+  const std::span<const float> misses = RowOf(sums.by_tile, miss);
   const std::span<const float> gaps = RowOf(sums.by_tile, Sums::kSquaredGap);
   lesson.crowding = 0;
   for (size_t i = 0; i < misses.size(); ++i) {
@@ -264,7 +265,7 @@ Measures ParameterServer::Advance(const Move& move, const Segment& sum) {
     if (move.measure) measures.distance = distance;
     measures.stride = stride;
   }
-  if (move.lesson) measures.lesson = AddLesson(sums);
+  if (move.lesson) measures.lesson = AddLesson(sums, move.lesson->expected.has_value());
   return measures;
 }
 

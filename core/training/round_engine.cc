@@ -100,10 +100,8 @@ absl::StatusOr<std::optional<Move>> RoundEngine::Plan(const StepResult& result) 
 }
 
 void RoundEngine::Observe(const Move& move, const Measures& measures) {
-  if (round_.taken() == 0) {
-    progress_.set_rounds(progress_.rounds() + 1);
-    progress_.set_gradient_evaluations(progress_.gradient_evaluations() + Left());
-  }
+  if (round_.taken() == 0) progress_.set_rounds(progress_.rounds() + 1);
+  progress_.set_gradient_evaluations(progress_.gradient_evaluations() + 1);
   round_.set_taken(round_.taken() + 1);
   if (move.commit) {
     progress_.set_step(progress_.step() + 1);
@@ -125,6 +123,7 @@ void RoundEngine::Close() {
 
 void RoundEngine::EndRound(std::optional<int64_t> last_step) {
   Close();
+  progress_.set_gradient_evaluations(progress_.gradient_evaluations() + Left());
   const int last = round_.rolled_out();
   const int window = round_.next_window();
   round_.Clear();

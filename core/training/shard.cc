@@ -99,12 +99,15 @@ at::Tensor Shard::Compare(const Block& block, const Move& move, const at::Tensor
     block.Multiply(vector, weigh(vector), weighed, sums.by_tile[row]);
   };
   at::sub_out(change, gradient, change);
+  const std::optional<Along> expected = move.lesson ? move.lesson->expected : std::nullopt;
   const at::Tensor shift = block.Of(vectors_.shift);
   block.Project(vectors_.directions, shift, weigh(change), sums.products[Sums::kOfLesson]);
   block.Multiply(shift, change, plain, sums.by_tile[Sums::kShiftTimesChange]);
   square(change, Sums::kSquaredChange);
-  AddDirections(block.Of(vectors_.directions), move.lesson->expected, at::neg_out(plain, change));
-  square(plain, Sums::kSquaredMiss);
+  if (expected) {
+    AddDirections(block.Of(vectors_.directions), *expected, at::neg_out(plain, change));
+    square(plain, Sums::kSquaredMiss);
+  }
   square(at::sub_out(plain, gradient, block.Of(vectors_.last_gradient)), Sums::kSquaredGap);
   return change;
 }

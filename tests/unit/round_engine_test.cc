@@ -17,6 +17,7 @@ using ::testing::ElementsAre;
 using ::testing::FieldsAre;
 using ::testing::HasSubstr;
 using ::testing::IsEmpty;
+using ::testing::Le;
 
 const StepResult kGood{.loss = 1, .count = 4, .squared_norm = 64};
 
@@ -145,7 +146,7 @@ class GuardedRuleTest : public RoundEngineTest {
       // The sharpness is that at which an error counts as it is.
       const double miss = slope_ * slope_ * progress_.speculation().guard().squared_distance();
       const LessonMeasures lesson{
-          .shift_times_change = miss, .squared_change = miss, .squared_miss = miss, .squared_noise = 1};
+          .shift_times_change = miss, .squared_change = miss, .squared_miss = miss, .squared_noise = noise_};
       accepted.push_back(
           Round([&](int taken) { return Measures{.squared_distance = 1.0 * taken * taken, .lesson = lesson}; }));
     }
@@ -153,6 +154,7 @@ class GuardedRuleTest : public RoundEngineTest {
   }
 
   double slope_ = 0;
+  double noise_ = 1;
 };
 
 TEST_F(GuardedRuleTest, AcceptsNoGuessUntilItHasMeasuredAndThenThoseWithinTheTolerance) {
@@ -185,6 +187,21 @@ TEST_F(GuardedRuleTest, HoldsAStepBackToMeasureAgainAndSoNoticesWhenErrorsGrow) 
   EXPECT_THAT(Rounds(7), ElementsAre(1, 7, 7, 6, 7, 7, 6));
   slope_ = 1;
   EXPECT_THAT(Rounds(2), ElementsAre(2, 1));
+}
+
+TEST_F(GuardedRuleTest, ALessonThatShowsNoChangeDoesNotOpenTheWholeWindow) {
+  StartLate("window: 128", 128);
+  EXPECT_THAT(Rounds(4), ElementsAre(1, 8, 16, 32));
+}
+
+TEST_F(GuardedRuleTest, OneWildBatchDoesNotPassForNoise) {
+  StartLate("window: 31", 31);
+  slope_ = 0.15;
+  Rounds(5);
+  noise_ = 1e6;
+  Rounds(1);
+  noise_ = 1;
+  EXPECT_THAT(Rounds(30), Each(Le(5)));
 }
 
 TEST_F(GuardedRuleTest, MeasuresSeldomWhileErrorsAreSmall) {
