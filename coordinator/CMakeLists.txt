@@ -11,6 +11,7 @@ add_library(mlctl_coordinator STATIC
   running/fleet.cc
   running/intake.cc
   running/job_queue.cc
+  running/pipeline.cc
   running/state_copy.cc
   running/trainer.cc
   serving/access.cc

@@ -8,6 +8,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "coordinator/running/checkpointer.h"
+#include "coordinator/running/pipeline.h"
 #include "core/os/machine.h"
 #include "core/spec/resolve.h"
 #include "core/training/batches.h"
@@ -99,7 +100,7 @@ class Trainer::Loop {
 
   absl::Status Train() {
     trainer_.Publish(progress_);
-    RETURN_IF_ERROR(MakeGuesses(/*send=*/false));
+    RETURN_IF_ERROR(pipeline_.Refill(/*send=*/false));
     RETURN_IF_ERROR(crew().AwaitExecutor());
     clock_start_ = Uptime() - absl::Seconds(progress_.train_seconds());
     // The last run may have been stopped in the middle of this one.
@@ -135,57 +136,13 @@ class Trainer::Loop {
   }
 
  private:
-  struct Asked {
-    // The evaluation's round and step.
-    std::pair<int64_t, int64_t> key;
-    Crew::RequestId request;
-  };
-
   double Seconds() const { return absl::ToDoubleSeconds(Uptime() - clock_start_); }
 
   Crew& crew() const { return *trainer_.crew_; }
 
-  // Asks the crew for what the engine has come to want, and drops what it no longer does.
-  void Ask() {
-    std::deque<Asked> wanted;
-    for (const Evaluation& evaluation : engine_.Evaluations()) {
-      const std::pair key(evaluation.round, evaluation.step);
-      for (; !asked_.empty() && asked_.front().key < key; asked_.pop_front()) crew().Drop(asked_.front().request);
-      if (!asked_.empty() && asked_.front().key == key) {
-        wanted.push_back(asked_.front());
-        asked_.pop_front();
-        continue;
-      }
-      const Dispatcher::Request shape{.micro_batches = batches_.MicroBatches(evaluation.step),
-                                      .window = evaluation.window};
-      wanted.push_back(
-          {.key = key,
-           .request =
-               crew().Ask({.step = evaluation.step, .shape = shape, .snapshot = server_.snapshot(evaluation.place)})});
-    }
-    for (const Asked& unwanted : std::exchange(asked_, std::move(wanted))) crew().Drop(unwanted.request);
-  }
-
-  // Each goes out as soon as it is made. All are made even if that fails, since a checkpoint needs them.
-  absl::Status MakeGuesses(bool send) {
-    absl::Status status;
-    while (true) {
-      if (send && status.ok()) {
-        Ask();
-        status = crew().Send();
-      }
-      const std::optional<Coast> coast = engine_.NextCoast();
-      if (!coast) return status;
-      server_.MakeGuess(*coast);
-    }
-  }
-
   absl::Status TakeGradient() {
-    if (asked_.empty()) Ask();
-    const auto [key, request] = asked_.front();
-    ASSIGN_OR_RETURN(const Crew::Answer answer, crew().Take(request));
-    asked_.pop_front();
-    StepResult result = Combine(answer.result, model_.train(), batches_, key.second);
+    ASSIGN_OR_RETURN((const auto [step, answer]), pipeline_.Take());
+    StepResult result = Combine(answer.result, model_.train(), batches_, step);
     const double start = Seconds();
     result.squared_norm = server_.Reduce(answer.outputs);
     const double reduce_seconds = Seconds() - start;
@@ -199,7 +156,7 @@ class Trainer::Loop {
     }
     crew().GiveBack(answer.outputs);
     // A validation that is due goes out first.
-    return MakeGuesses(/*send=*/speculates_ || !IsValidated(progress_.step()));
+    return pipeline_.Refill(/*send=*/speculates_ || !IsValidated(progress_.step()));
   }
 
   void Record(const Update& update, const StepResult& result, double work_seconds) {
@@ -289,8 +246,7 @@ class Trainer::Loop {
   RoundEngine engine_;
   Checkpointer checkpointer_;
   Cadence validation_;
-  // In the order of the engine's evaluations.
-  std::deque<Asked> asked_;
+  Pipeline pipeline_{engine_, server_, crew(), batches_};
   // When training would have started, had it never been interrupted.
   absl::Duration clock_start_;
   absl::Duration flushed_;

@@ -1,7 +1,7 @@
 // The guarded rule's directions, and the two passes over them that each step makes.
 //
 // The passes are bound by memory, so the directions are kept in bfloat16 and one pass serves two products.
-// ATen has no quick kernel for that on a CPU: its matrix-vector products take three times as long. Two
+// ATen has no quick kernel for that on a CPU: its matrix-vector products in float32 take twice as long. Two
 // directions share each 32-bit element, so that a shift or a mask widens either.
 #pragma once
 

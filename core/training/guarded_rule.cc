@@ -18,11 +18,15 @@ constexpr double kMostNoiseRise = 10;
 
 // A lesson shows the correction along one shift only, so this part of the uncorrected error still counts.
 constexpr double kDistrust = 0.4;
-// An error in a sharp direction grows, where one in a flat direction fades. Its square is weighed by reach ×
-// curvature, as a multiple of the usual.
+// An error fades in a flat direction. Its square counts for less, down to a floor, where reach × curvature is
+// below the usual.
 constexpr double kUsualSharpness = 0.25;
-constexpr double kLeastWeight = 0.7;
-constexpr double kMostWeight = 1.6;
+constexpr double kLeastSharpnessWeight = 0.7;
+// One that crowds into a few tensors keeps them from growing sharp, and so slows the whole model. The crowding
+// counts twice, up to a point.
+constexpr double kMostExtraCrowding = 2.5;
+// SGD forgets an error with its momentum, where Adam's variance keeps it for far longer.
+constexpr double kSgdWeight = 0.6;
 
 // A gradient this many tolerances off makes a worse guess than coasting does.
 constexpr double kUselessAt = 4;
@@ -116,6 +120,14 @@ void GuardedRule::Prepare(Move& move) const {
   move.project = state_.correcting();
 }
 
+double GuardedRule::Weight(const LessonMeasures& lesson, int64_t step) const {
+  if (lesson.squared_change == 0) return 1;
+  const double sharpness = Reach(step) * lesson.squared_change / std::abs(lesson.shift_times_change);
+  return std::clamp(sharpness / kUsualSharpness, kLeastSharpnessWeight, 1.0) * lesson.crowding *
+         std::min(lesson.crowding, kMostExtraCrowding) *
+         (spec_.optimizer().type() == v1::OPTIMIZER_TYPE_SGD ? kSgdWeight : 1);
+}
+
 void GuardedRule::Learn(const LessonMeasures& lesson, int64_t step) {
   const double squared_shift = state_.squared_distance();
   curvature_.Learn(lesson, squared_shift, Reach(step));
@@ -125,11 +137,8 @@ void GuardedRule::Learn(const LessonMeasures& lesson, int64_t step) {
   const bool fresh = state_.noise() == 0 || step < kStepsToAverageNoise;
   const double noise = fresh ? lesson.squared_noise
                              : Smooth(state_.noise(), std::min(lesson.squared_noise, kMostNoiseRise * state_.noise()));
-  const double sharpness =
-      lesson.squared_change > 0 ? Reach(step) * lesson.squared_change / std::abs(lesson.shift_times_change) : 0;
-  const double weight = lesson.crowding * std::clamp(sharpness / kUsualSharpness, kLeastWeight, kMostWeight);
   const double squared_error = std::lerp(lesson.squared_miss, lesson.squared_change, kDistrust);
-  const double squared_slope = squared_error == 0 ? 0 : weight * squared_error / noise / squared_shift;
+  const double squared_slope = squared_error == 0 ? 0 : Weight(lesson, step) * squared_error / noise / squared_shift;
   if (squared_shift == 0 || !std::isfinite(squared_slope + noise)) return;
   state_.set_noise(noise);
   state_.set_slope(std::sqrt(state_.has_slope() ? Smooth(std::pow(state_.slope(), 2), squared_slope) : squared_slope));

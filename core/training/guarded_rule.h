@@ -32,6 +32,8 @@ class GuardedRule final : public Rule {
   double Reach(int64_t step) const;
   double Tolerance(int64_t step) const;
 
+  // What the square of a lesson's error counts for.
+  double Weight(const LessonMeasures& lesson, int64_t step) const;
   void Learn(const LessonMeasures& lesson, int64_t step);
   // Works out the next gradient's correction, and returns the part of it that is for the distance.
   std::optional<Along> Correct(const Move& move, const Measures& measures);

@@ -135,8 +135,7 @@ class GuardedRuleTest : public RoundEngineTest {
 
   void StartLate(const std::string& strategy, int window) {
     progress_.set_step(kLateStep);
-    Start("steps: 100000 optimizer {type: OPTIMIZER_TYPE_SGD lr: 0.25 momentum: 0.5} strategy {" + strategy + "}",
-          window);
+    Start("steps: 100000 optimizer {lr: 0.5 betas: [0.5, 0.999]} strategy {" + strategy + "}", window);
   }
 
   std::vector<int64_t> Rounds(int count) {
