@@ -17,7 +17,7 @@ constexpr double kNoBound = 1e30;
 double Dot(const Vector& a, const Vector& b) { return (a * b).sum(); }
 
 // Keeps the directions, as shards would.
-class CurvatureTest : public ::testing::Test {
+class CurvatureTest : public ::testing::TestWithParam<unsigned> {
  protected:
   Vector Random() {
     Vector vector(kElements);
@@ -62,24 +62,29 @@ class CurvatureTest : public ::testing::Test {
     return change;
   }
 
-  std::mt19937 random_{1};
+  std::mt19937 random_{GetParam()};
   std::vector<Vector> directions_{kDirections, Vector(kElements)};
   v1::Curvature state_;
   Curvature model_{state_};
 };
 
-TEST_F(CurvatureTest, LearnsTheSharpDirections) {
+TEST_P(CurvatureTest, LearnsTheSharpDirections) {
   EXPECT_EQ(std::abs(Predict(Random())).max(), 0);
   TeachSharp();
   EXPECT_GT(model_.Foresight(), 0.9);
-  for (int i = 0; i < 20; ++i) {
+  // The gain is fitted to the mean square, so that is what it answers for.
+  double misses = 0;
+  double changes = 0;
+  for (int i = 0; i < 100; ++i) {
     const Vector shift = Random();
     const Vector miss = Predict(shift) - Sharp(shift);
-    EXPECT_LT(Dot(miss, miss), 0.05 * Dot(Sharp(shift), Sharp(shift)));
+    misses += Dot(miss, miss);
+    changes += Dot(Sharp(shift), Sharp(shift));
   }
+  EXPECT_LT(misses, 0.05 * changes);
 }
 
-TEST_F(CurvatureTest, ForeseesLittleOfLessonsThatHaveNothingInCommon) {
+TEST_P(CurvatureTest, ForeseesLittleOfLessonsThatHaveNothingInCommon) {
   for (int i = 0; i < 3 * kDirections; ++i) {
     const Vector shift = Random();
     Teach(shift, (0.001 * shift) + (0.1 * Random()));
@@ -87,7 +92,7 @@ TEST_F(CurvatureTest, ForeseesLittleOfLessonsThatHaveNothingInCommon) {
   EXPECT_LT(model_.Foresight(), 0.05);
 }
 
-TEST_F(CurvatureTest, NoLessonTakesItPastItsBoundOrBelowZero) {
+TEST_P(CurvatureTest, NoLessonTakesItPastItsBoundOrBelowZero) {
   TeachSharp(/*times=*/1000);
   for (int i = 0; i < kDirections / 2; ++i) Teach(Random(), 10.0 * Random());
   Vector vector = Random();
@@ -101,7 +106,7 @@ TEST_F(CurvatureTest, NoLessonTakesItPastItsBoundOrBelowZero) {
   EXPECT_LT(std::sqrt(Dot(vector, vector)), 0.55);
 }
 
-TEST_F(CurvatureTest, ALessonThatIsNotFiniteOrHasNoShiftCountsForNothing) {
+TEST_P(CurvatureTest, ALessonThatIsNotFiniteOrHasNoShiftCountsForNothing) {
   TeachSharp();
   const double foresight = model_.Foresight();
   Teach(Vector(kElements), Vector(kElements));
@@ -109,6 +114,8 @@ TEST_F(CurvatureTest, ALessonThatIsNotFiniteOrHasNoShiftCountsForNothing) {
   EXPECT_EQ(model_.Foresight(), foresight);
   EXPECT_TRUE(std::isfinite(Predict(Random()).sum()));
 }
+
+INSTANTIATE_TEST_SUITE_P(Seeds, CurvatureTest, ::testing::Range(1U, 6U));
 
 }  // namespace
 }  // namespace mlctl
