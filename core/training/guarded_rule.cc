@@ -11,6 +11,9 @@ namespace {
 
 // The first steps decide which units live, and errors in them last. The tolerance rises over this many.
 constexpr double kStepsToTrust = 50;
+// Guesses reach further than this only once the learning rate is low, when few steps are left to mend an error.
+// The tolerance then falls with the square of the depth.
+constexpr double kTrustedDepth = 6;
 // Early gradients shrink fast, and an average of their noise would hide the errors of later ones.
 constexpr int64_t kStepsToAverageNoise = 20;
 // So would one batch that is far out, were it to count as more than this many times the average.
@@ -100,8 +103,9 @@ double GuardedRule::Reach(int64_t step) const {
   return lr * (optimizer.nesterov() ? 1 + Momentum() : 1 - optimizer.dampening());
 }
 
-double GuardedRule::Tolerance(int64_t step) const {
-  return spec_.strategy().tolerance() * std::min(1.0, static_cast<double>(step + 1) / kStepsToTrust);
+double GuardedRule::Tolerance(int64_t step, int depth) const {
+  return spec_.strategy().tolerance() * std::min(1.0, static_cast<double>(step + 1) / kStepsToTrust) *
+         std::min(1.0, std::pow(kTrustedDepth / depth, 2));
 }
 
 // With no gradient the momentum decays, and Adam's variance holds.
@@ -191,16 +195,17 @@ Rule::Verdict GuardedRule::Judge(const Move& move, const Measures& measures, int
   state_.set_next_error(error);
   state_.set_squared_distance(measures.squared_distance);
   Store(expected, state_.mutable_expected());
+  const int depth = progress_.speculation().round().taken();
   const bool held_back = (left == 1 && state_.doubt() >= 1 && step + 1 < spec_.steps()) ||
-                         progress_.speculation().round().taken() >= std::max(kSafeDepth, 2 * state_.accepted());
+                         depth >= std::max(kSafeDepth, 2 * state_.accepted());
   // Written so that a NaN is too far.
-  return error <= Tolerance(step) && !held_back ? Verdict::kAccept : Verdict::kRefuse;
+  return error <= Tolerance(step, depth) && !held_back ? Verdict::kAccept : Verdict::kRefuse;
 }
 
 int GuardedRule::Close(int accepted, int window) {
   state_.set_accepted(accepted);
   if (spec_.strategy().has_window()) return window;
-  const double tolerance = Tolerance(progress_.step());
+  const double tolerance = Tolerance(progress_.step(), window + kWindowStep - 1);
   const int refused = window - accepted;
   if (refused >= kWindowStep) return std::max(kWindowStep, window - (refused / kWindowStep * kWindowStep));
   const double error = refused == 0 ? state_.last_error() : state_.next_error();

@@ -30,7 +30,8 @@ class GuardedRule final : public Rule {
   double Momentum() const;
   // How far a step moves for a unit of gradient, which under Adam is a unit of √variance.
   double Reach(int64_t step) const;
-  double Tolerance(int64_t step) const;
+  // For a guess that is `depth` steps into its round.
+  double Tolerance(int64_t step, int depth = 1) const;
 
   // What the square of a lesson's error counts for.
   double Weight(const LessonMeasures& lesson, int64_t step) const;

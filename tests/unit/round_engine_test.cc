@@ -171,6 +171,14 @@ TEST_F(GuardedRuleTest, AWiderWindowIsNoExcuseForALargerError) {
   EXPECT_EQ(progress_.gradient_evaluations(), 21 * 31);
 }
 
+TEST_F(GuardedRuleTest, DeepGuessesGetLessTolerance) {
+  StartLate("window: 31", 31);
+  slope_ = 0.02;
+  Rounds(3);
+  // The guess at depth 9 has an error of 0.18 against 0.5 × (6/9)², and the next one 0.2 against 0.18.
+  EXPECT_THAT(Rounds(5), Each(10));
+}
+
 TEST_F(GuardedRuleTest, TheFirstStepsGetLessTolerance) {
   StartLate("window: 7", 7);
   progress_.set_step(0);
